@@ -1,6 +1,6 @@
 """Conformal calibration of the inverse temperature, and its coverage."""
 
-import math
+import functools
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 from jsoftmin._arguments import Arguments, check_arguments
 from jsoftmin._candidates import Candidates
 from jsoftmin._checks import Values
-from jsoftmin._conformal import Level, check_count
+from jsoftmin._conformal import Level
 from jsoftmin._criteria import Criterion
 from jsoftmin._goal import Goal, check_goal
 from jsoftmin._order_statistic import select_threshold
-from jsoftmin._rules import Quantile, Rule, check_rule, quantile
+from jsoftmin._rules import Quantile, Rule, check_pool, check_rule, quantile
 from jsoftmin._sample import counted_instances, or_raise
-from jsoftmin._selection import count
+from jsoftmin._selection import AxisName, axis_names, count
 from jsoftmin._threshold import as_root, solve_batch
 
 
@@ -67,6 +67,7 @@ def calibrate(
     num_groups: int | None = None,
     sample_weight: Values | None = None,
     test_weight: Values | None = None,
+    axis_name: AxisName = None,
 ) -> Calibration:
     """The smallest λ whose error on a new instance is at most `tol` with chance at least 1 − α.
 
@@ -91,6 +92,7 @@ def calibrate(
       sample_weight: Each instance's likelihood ratio, test over calibration, for covariate shift.
       test_weight: The new instance's ratio on the same scale, or an upper bound on it. An array
         gives one λ for each entry; with `groups` it has one entry a group.
+      axis_name: Inside `shard_map`, `vmap` or `pmap`, the mapped axis or axes to pool as well.
 
     Returns:
       A `Calibration`. Its `inv_temp` has the derivatives of the selected instance's threshold.
@@ -107,7 +109,14 @@ def calibrate(
     given = check_arguments(costs, axis, weights, where, maximize, normalize)
     goal = check_goal(given, tol, rtol, criterion, normalize)
     rule = check_rule(
-        given.batch_shape, alpha, confidence, groups, num_groups, sample_weight, test_weight
+        given.batch_shape,
+        alpha,
+        confidence,
+        groups,
+        num_groups,
+        sample_weight,
+        test_weight,
+        axis_name,
     )
     result = _calibrate(given, goal, rule)
     or_raise(given, result.inv_temp)
@@ -126,10 +135,11 @@ def coverage(
     maximize: bool = False,
     criterion: str = "error",
     normalize: bool = True,
+    axis_name: AxisName = None,
 ) -> Array:
     """The share of instances whose error at `inv_temp` is at most `tol`.
 
-    The arguments are those of `softmin` and `threshold`. Instances with no finite candidate are
+    The arguments are those of `softmin` and `calibrate`. Instances with no finite candidate are
     left out. The result is NaN if none is left, or if any is bad.
 
     Examples:
@@ -138,9 +148,9 @@ def coverage(
       0.5
     """
     given = check_arguments(costs, axis, weights, where, maximize, normalize)
-    check_count(math.prod(given.batch_shape))
+    axis_name = check_pool(given.batch_shape, axis_name)
     goal = check_goal(given, tol, rtol, criterion, normalize)
-    return _coverage(given, given.check_inv_temp(inv_temp), goal)
+    return _coverage(given, given.check_inv_temp(inv_temp), goal, axis_name)
 
 
 @jax.jit
@@ -153,11 +163,25 @@ def _calibrate(given: Arguments, goal: Goal, rule: Rule) -> Calibration:
         scores = criterion.as_score(solve_batch(criterion, candidates, tol))[..., 0]
         counted = counted_instances(candidates)[..., 0] | jnp.isnan(scores)
         found = quantile(scores, counted, rule)
+    return conclude(criterion, found, _shared(worst, rule.axis_name))
+
+
+def conclude(criterion: Criterion, found: Quantile, worst: Array) -> Calibration:
+    """From the quantile of the thresholds, as scores, and the worst case."""
     # Both bounds hold, and they may have been rounded differently.
     use_worst = found.is_fallback | (found.value > criterion.as_score(worst))
     inv_temp = jnp.where(use_worst, worst, criterion.as_score(found.value))
     inv_temp = jnp.where(jnp.isnan(found.value), jnp.nan, inv_temp)
     return Calibration(inv_temp, worst, found.rank, found.num_instances, found.is_fallback)
+
+
+def _shared(worst: Array, axis_name: AxisName) -> Array:
+    """The worst case on every shard. It is +inf if their tolerances or priors differ."""
+    axes, fixed = axis_names(axis_name), lax.stop_gradient(worst)
+    if not axes:
+        return worst
+    first = lax.psum(jnp.where(lax.axis_index(axes) == 0, worst, 0), axes)
+    return jnp.where(lax.pmin(fixed, axes) < lax.pmax(fixed, axes), jnp.inf, first)
 
 
 def _pooled(
@@ -177,12 +201,12 @@ def _pooled(
     return Quantile(jnp.where(invalid, jnp.nan, criterion.as_score(root)), rank, n, rank > n)
 
 
-@jax.jit
-def _coverage(given: Arguments, inv_temp: Array, goal: Goal) -> Array:
+@functools.partial(jax.jit, static_argnums=3)
+def _coverage(given: Arguments, inv_temp: Array, goal: Goal, axis_name: AxisName) -> Array:
     candidates, inv_temp, goal = lax.stop_gradient((given.candidates(), inv_temp, goal))
     value = goal.criterion.value(candidates, candidates.per_instance(inv_temp))
     tol = goal.tolerance(candidates)
     counted = counted_instances(candidates)
-    met = count(counted & goal.criterion.is_met(value, tol))
-    share = met.astype(value.dtype) / count(counted).astype(value.dtype)
-    return jnp.where(jnp.any(jnp.isnan(value) | jnp.isnan(tol)), jnp.nan, share)
+    met = count(counted & goal.criterion.is_met(value, tol), axis_name)
+    share = met.astype(value.dtype) / count(counted, axis_name).astype(value.dtype)
+    return jnp.where(count(jnp.isnan(value) | jnp.isnan(tol), axis_name) > 0, jnp.nan, share)

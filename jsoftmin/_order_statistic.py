@@ -14,8 +14,9 @@ from jsoftmin._candidates import Candidates, Tile
 from jsoftmin._compaction import locator
 from jsoftmin._conformal import Level, rank_at
 from jsoftmin._criteria import Criterion
+from jsoftmin._grouping import first_true
 from jsoftmin._schedule import Work, batch_rows, flatten_rows, per_platform, take_rows
-from jsoftmin._selection import count, first_true, kth_by_counting, kth_smallest, order_key
+from jsoftmin._selection import count, kth_by_counting, kth_smallest, order_key
 from jsoftmin._solver import snap
 from jsoftmin._threshold import solve_tile
 

@@ -16,8 +16,7 @@ from jsoftmin import _checks
 from jsoftmin._checks import Values
 from jsoftmin._conformal import Level, check_count, check_level, rank_at
 from jsoftmin._grouping import Grouping
-from jsoftmin._schedule import per_platform
-from jsoftmin._selection import kth_by_counting, order_key
+from jsoftmin._selection import AxisName, axis_names, kth_among, order_key
 
 
 @jax.tree_util.register_dataclass
@@ -30,11 +29,12 @@ class Rule:
     sample_weight: Array | None = None
     test_weight: Array | None = None
     num_groups: int | None = dataclasses.field(default=None, metadata={"static": True})
+    axis_name: AxisName = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def is_pooled(self) -> bool:
-        """Whether the answer is one unweighted order statistic."""
-        return self.groups is None and self.sample_weight is None
+        """Whether the answer is one unweighted order statistic of one array."""
+        return self.groups is None and self.sample_weight is None and self.axis_name is None
 
 
 class Quantile(NamedTuple):
@@ -63,6 +63,7 @@ def conformal_quantile(
     num_groups: int | None = None,
     sample_weight: Values | None = None,
     test_weight: Values | None = None,
+    axis_name: AxisName = None,
 ) -> Array:
     """The score of conformal rank: a new exchangeable score is at most this, with chance ≥ 1 − α.
 
@@ -75,6 +76,7 @@ def conformal_quantile(
       num_groups: As in `calibrate`.
       sample_weight: As in `calibrate`.
       test_weight: As in `calibrate`.
+      axis_name: As in `calibrate`.
 
     Returns:
       The k-th smallest score; +inf if k > n; NaN if any score is NaN. Its gradient goes to the
@@ -91,7 +93,7 @@ def conformal_quantile(
     """
     array = _checks.as_floats("scores", scores)
     rule = check_rule(
-        array.shape, alpha, confidence, groups, num_groups, sample_weight, test_weight
+        array.shape, alpha, confidence, groups, num_groups, sample_weight, test_weight, axis_name
     )
     mask = _checks.check_mask(where, array.shape, "scores")
     return quantile(array, mask, rule).value.astype(array.dtype)
@@ -105,10 +107,11 @@ def check_rule(
     num_groups: int | None = None,
     sample_weight: Values | None = None,
     test_weight: Values | None = None,
+    axis_name: AxisName = None,
 ) -> Rule:
     """Checks the arguments that choose a guarantee, and refuses those that together give none."""
-    check_count(math.prod(batch_shape))
-    rule = Rule(check_level(alpha, confidence))
+    axis_name = check_pool(batch_shape, axis_name)
+    rule = Rule(check_level(alpha, confidence), axis_name=axis_name)
     if (groups is None) != (num_groups is None):
         raise ValueError("groups and num_groups go together. Pass both, or neither.")
     if groups is not None:
@@ -142,6 +145,19 @@ def check_rule(
         sample_weight=_checks.as_floats("sample_weight", sample),
         test_weight=_checks.as_floats("test_weight", test),
     )
+
+
+def check_pool(batch_shape: tuple[int, ...], axis_name: AxisName) -> AxisName:
+    """Checks the mapped axes to pool over, and the number of instances in the pool."""
+    axes = axis_names(axis_name)
+    try:
+        check_count(math.prod(batch_shape) * lax.axis_size(axes))
+    except NameError:
+        raise ValueError(
+            f"axis_name={axis_name!r} is not an axis of an enclosing shard_map, vmap or pmap. "
+            "Sharded arrays under plain jit need none."
+        ) from None
+    return axes or None
 
 
 def check_groups(
@@ -188,15 +204,16 @@ def quantile(scores: Array, where: Array | None, rule: Rule) -> Quantile:
 
     scores = scores.astype(_checks.working_dtype(scores.dtype))
     counted = jnp.ones_like(scores, bool) if where is None else where | jnp.zeros_like(scores, bool)
-    grouping = Grouping(counted, rule.groups, rule.num_groups)
+    grouping = Grouping(counted, rule.groups, rule.num_groups, rule.axis_name)
     n = grouping.total(grouping.align(counted.astype(jnp.int32)))
-    invalid = jnp.any(counted & jnp.isnan(scores)) | ~rule.level.is_valid | ~grouping.is_valid
+    invalid = grouping.any(counted & jnp.isnan(scores)) | ~rule.level.is_valid | ~grouping.is_valid
     if rule.sample_weight is None or test is None:
-        weight, needed = counted.astype(jnp.int32), rule.level.rank(n, scores.size)
+        most = scores.size * lax.axis_size(grouping.axes)
+        weight, needed = counted.astype(jnp.int32), rule.level.rank(n, most)
     else:
         sample = jnp.where(counted, rule.sample_weight.astype(scores.dtype), 0)
         sample, test = lax.stop_gradient((sample, test.astype(scores.dtype)))
-        invalid |= ~(jnp.all((sample >= 0) & (sample < jnp.inf)) & jnp.all(test >= 0))
+        invalid |= grouping.any(~((sample >= 0) & (sample < jnp.inf))) | ~jnp.all(test >= 0)
         weight, needed = _weight_needed(grouping, sample, test, rule.level)
 
     keys, weight = grouping.align(order_key(lax.stop_gradient(scores))), grouping.align(weight)
@@ -204,10 +221,7 @@ def quantile(scores: Array, where: Array | None, rule: Rule) -> Quantile:
     def weight_at_most(key: Array) -> Array:
         return grouping.total(jnp.where(keys <= grouping.lookup(key), weight, 0))
 
-    def search(width: int) -> Array:
-        return kth_by_counting(weight_at_most, needed, scores.dtype, width, like=n)
-
-    value = per_platform(keys, cpu=lambda: search(1), default=lambda: search(4))
+    value = kth_among(keys, weight_at_most, needed, scores.dtype, like=n)
     is_fallback = grouping.total(weight) < needed
     at_value = grouping.lookup(order_key(value))
     chosen = grouping.first((keys == at_value) & (weight > 0))
@@ -224,20 +238,20 @@ def _weight_needed(
     """The weights on a safe scale, and (1 − α)·(Σ sample + test) on that scale, rounded up."""
 
     def are_multiples(unit: Array) -> Array:
-        return jnp.all(jnp.round(sample / unit) * unit == sample) & jnp.all(
-            jnp.round(test / unit) * unit == test
-        )
+        sample_is_not, test_is_not = (jnp.round(x / unit) * unit != x for x in (sample, test))
+        return ~(grouping.any(sample_is_not) | jnp.any(test_is_not))
 
     # Whole multiples of one weight, as when all are equal, have an exact rank.
     least = jnp.minimum(
         *(jnp.min(jnp.where(x > 0, x, jnp.inf), initial=jnp.inf) for x in (sample, test))
     )
+    least = lax.pmin(least, grouping.axes)
     unit = jnp.where(are_multiples(least), least, 1)
     counts = jnp.round(sample / unit)
     whole_total = grouping.total(grouping.align(counts)) + jnp.round(test / unit)
     is_whole = are_multiples(unit) & jnp.all(whole_total < 2**24)
 
-    largest = jnp.maximum(jnp.max(sample, initial=0), jnp.finfo(sample.dtype).tiny)
+    largest = lax.pmax(jnp.max(sample, initial=jnp.finfo(sample.dtype).tiny), grouping.axes)
     total = grouping.total(grouping.align(sample / largest)) + test / largest
     needed = total * level.coverage(sample.dtype) * (1 + 32 * jnp.finfo(sample.dtype).eps)
     needed = jnp.where(total > 0, needed, 1)

@@ -38,10 +38,10 @@ def name_bad_instance(given: Arguments) -> None:
     """Raises if a concrete cost is NaN or −inf."""
     candidates = given.candidates()
     signed = candidates.signed(candidates.costs)
-    bad = np.asarray(Tile(candidates).if_present(~(signed > -jnp.inf), False))
-    if not bad.any():
+    bad = Tile(candidates).if_present(~(signed > -jnp.inf), False)
+    if _checks.is_traced(bad) or not bad.any():
         return
-    *instance, candidate = (int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
+    *instance, candidate = (int(i) for i in np.unravel_index(np.asarray(bad).argmax(), bad.shape))
     name = tuple(instance) if len(instance) > 1 else sum(instance)
     worst = -np.inf if given.maximize else np.inf
     raise ValueError(

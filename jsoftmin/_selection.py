@@ -1,6 +1,7 @@
 """Order statistics without a sort, which is slow on a CPU and gathers shards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,21 +9,42 @@ from jax.typing import DTypeLike
 
 from jsoftmin._schedule import per_platform
 
+# One name of a mapped axis, a tuple of them, or None.
+AxisName: TypeAlias = Hashable
 
-def count(mask: Array) -> Array:
+
+def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
+    """The names as a tuple. A collective over the empty one does nothing."""
+    if isinstance(axis_name, tuple | list):
+        return tuple(axis_name)
+    return () if axis_name is None else (axis_name,)
+
+
+def count(mask: Array, axis_name: AxisName = None) -> Array:
     """The number of true entries, exact past 2**24."""
-    return jnp.sum(mask, dtype=jnp.int32)
+    return lax.psum(jnp.sum(mask, dtype=jnp.int32), axis_names(axis_name))
 
 
-def kth_smallest(values: Array, rank: Array) -> Array:
+def kth_smallest(values: Array, rank: Array, axis_name: AxisName = None) -> Array:
     """The `rank`-th smallest of all `values`, from 1; +inf if there are too few. NaN is skipped."""
     keys = order_key(lax.stop_gradient(values))
+    return kth_among(keys, lambda key: count(keys <= key, axis_name), rank, values.dtype)
 
-    def search(width: int) -> Array:
-        return kth_by_counting(lambda key: count(keys <= key), rank, values.dtype, width)
 
-    # On an accelerator a round costs its launches, so it decides more bits.
-    return per_platform(keys, cpu=lambda: search(1), default=lambda: search(4))
+def kth_among(
+    keys: Array,
+    count_at_most: Callable[[Array], Array],
+    rank: Array,
+    dtype: DTypeLike,
+    like: Array | None = None,
+) -> Array:
+    """`kth_by_counting`, in the number of rounds that suits where the keys lie."""
+    # On an accelerator or a mesh a round costs its launches, so it decides more bits.
+    return per_platform(
+        keys,
+        cpu=lambda: kth_by_counting(count_at_most, rank, dtype, 1, like),
+        default=lambda: kth_by_counting(count_at_most, rank, dtype, 4, like),
+    )
 
 
 def kth_by_counting(
@@ -56,11 +78,3 @@ def order_key(x: Array) -> Array:
     sign = jnp.ones((), key_type) << (8 * key_type.itemsize - 1)
     key = lax.bitcast_convert_type(x, key_type)
     return jnp.where(jnp.isnan(x), ~(sign ^ sign), jnp.where(key >= sign, ~key, key | sign))
-
-
-def first_true(mask: Array) -> Array:
-    """The mask with only its first true entry left. It needs no reshape, so shards stay put."""
-    for axis in range(mask.ndim):
-        index = lax.broadcasted_iota(jnp.int32, mask.shape, axis)
-        mask &= index == jnp.min(jnp.where(mask, index, mask.shape[axis]))
-    return mask

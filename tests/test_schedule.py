@@ -5,29 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import jsoftmin as jsm
 from tests import geometries, oracle
-
-FUNCTIONS = {
-    "softmin": jsm.softmin,
-    "weights": lambda x, t, **k: (jsm.gibbs_weights(x, t, **k) * x).sum(-1),
-    "error": jsm.relaxation_error,
-    "threshold": jsm.threshold,
-    "calibrate": lambda x, t, **k: jsm.calibrate(x, t, **k).inv_temp,
-}
-every_function = pytest.mark.parametrize("f", FUNCTIONS.values(), ids=FUNCTIONS)
-
-
-def with_gradient(f):
-    return jax.value_and_grad(lambda x, t: f(x, t).sum(), (0, 1))
-
-
-def assert_close(a, b):
-    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        assert_allclose(x, y, 1e-4, 1e-5 * np.abs(y).max())
+from tests.functions import FUNCTIONS, assert_close, every_function, with_gradient
 
 
 @pytest.mark.parametrize(
@@ -105,30 +87,6 @@ def test_vmap_over_large_input(name, rng):
     assert_close(
         jax.vmap(f, (None, 0))(costs[0], values), np.stack([f(costs[0], t) for t in values])
     )
-
-
-@every_function
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_input_takes_the_accelerator_schedule(f, axis_type, rng):
-    mesh = jax.make_mesh((2,), ("rows",), (axis_type,), devices=jax.devices("cpu"))
-    costs = geometries.mixed(rng, 600, 40 if axis_type is AxisType.Auto else 7)
-    expected = with_gradient(f)(costs, 0.1)
-    with jax.set_mesh(mesh):
-        sharded = jax.device_put(costs, NamedSharding(mesh, PartitionSpec("rows")))
-        compiled = jax.jit(with_gradient(f)).lower(sharded, 0.1).compile()
-        result = compiled(sharded, 0.1)
-    assert_close(result, expected)
-    assert "all-gather" not in compiled.as_text()
-
-
-@every_function
-def test_shard_map(f, rng):
-    mesh, rows = jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")), PartitionSpec("rows")
-    costs = geometries.mixed(rng, 60, 40)
-    gradient = jax.grad(lambda x: f(x, 0.1).sum())
-    expected = np.concatenate([gradient(costs[:30]), gradient(costs[30:])])
-    mapped = jax.shard_map(gradient, mesh=mesh, in_specs=rows, out_specs=rows)
-    assert_close(jax.jit(mapped)(jax.device_put(costs, NamedSharding(mesh, rows))), expected)
 
 
 @every_function

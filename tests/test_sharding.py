@@ -1,0 +1,164 @@
+"""Sharded input gives the single-device answer, and the costs stay where they are."""
+
+import math
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_allclose
+
+import jsoftmin as jsm
+from tests import geometries
+from tests.functions import assert_close, every_function, with_gradient
+
+every_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+)
+
+
+def two_devices(axis_type=AxisType.Explicit):
+    return jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+
+
+def put(mesh, x, *spec):
+    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
+
+
+def traffic(compiled):
+    """Each collective in a compiled program, with the number of elements that it carries."""
+    return sorted(
+        (kind, sum(math.prod(map(int, re.findall(r"\d+", x))) for x in shapes))
+        for result, kind in COLLECTIVE.findall(compiled.as_text())
+        for shapes in [re.findall(r"\[(.*?)\]", result)]
+    )
+
+
+@every_function
+@every_mesh
+def test_sharded_instances(f, axis_type, rng):
+    mesh, costs = two_devices(axis_type), geometries.mixed(rng, 600, 7)
+    expected = with_gradient(f)(costs, 0.1)
+    with jax.set_mesh(mesh):
+        sharded = put(mesh, costs, "x")
+        compiled = jax.jit(with_gradient(f)).lower(sharded, 0.1).compile()
+        assert_close(compiled(sharded, 0.1), expected)
+    assert all(kind == "all-reduce" and size < 32 for kind, size in traffic(compiled))
+
+
+@every_mesh
+def test_a_sharded_candidate_axis(axis_type, rng):
+    def operators(costs, weights, where):
+        options = {"weights": weights, "where": where}
+        value, gradient = jax.value_and_grad(lambda x: jsm.softmin(x, 3.0, **options).sum())(costs)
+        plain = jsm.mellowmax(costs, 3.0), jsm.gibbs_weights(costs, 3.0), jsm.threshold(costs, 0.1)
+        return value, gradient, plain, jsm.relaxation_error(costs, 1e-3, **options)
+
+    mesh, costs = two_devices(axis_type), geometries.mixed(rng, 6, 400)
+    weights, where = rng.random(400, np.float32), rng.random(costs.shape) < 0.7
+    where[0, :200] = False  # One device holds none of this instance.
+    sharded = put(mesh, costs, None, "x"), put(mesh, weights, "x"), put(mesh, where, None, "x")
+    compiled = jax.jit(operators).lower(*sharded).compile()
+    assert_close(compiled(*sharded), jax.jit(operators)(costs, weights, where))
+    assert all(kind == "all-reduce" and size < 100 for kind, size in traffic(compiled))
+
+
+@every_function
+def test_shard_map_treats_each_shard_alone(f, rng):
+    mesh, costs = two_devices(), geometries.mixed(rng, 1200, 7)
+    expected = np.concatenate([with_gradient(f)(x, 0.1)[1][0] for x in np.split(costs, 2)])
+    gradient = jax.grad(lambda x: f(x, 0.1).sum())
+    mapped = jax.shard_map(gradient, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    assert_close(jax.jit(mapped)(put(mesh, costs, "x")), expected)
+
+
+def pooled(costs, labels, ratios, **pool):
+    def calibrate(x):
+        result = jsm.calibrate(x, 0.1, confidence=0.9, **pool)
+        return result.inv_temp, result
+
+    gradient, result = jax.grad(calibrate, has_aux=True)(costs)
+    shifted = {"groups": labels, "num_groups": 3, "sample_weight": ratios, "test_weight": 2.0}
+    by_group = jsm.conformal_quantile(ratios, 0.2, **shifted, **pool)
+    return (result, by_group, jsm.coverage(costs, result.inv_temp * 0.99, 0.1, **pool)), gradient
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_calibration_pools_the_shards_and_sends_only_counts(how, rng):
+    mesh = two_devices(AxisType.Auto if how == "auto" else AxisType.Explicit)
+    f = pooled
+    if how == "shard_map":
+        f = jax.shard_map(
+            lambda *x: pooled(*x, axis_name="x"),
+            mesh=mesh,
+            in_specs=P("x"),
+            out_specs=(P(), P("x")),
+        )
+    data = rng.random((600, 7), np.float32), rng.integers(3, size=600), rng.random(600, np.float32)
+    data[0][:300] *= 0.4  # The shards differ,
+    data[0][:100] = np.inf  # also in their number of instances.
+    sharded = [put(mesh, x, "x") for x in data]
+    compiled = jax.jit(f).lower(*sharded).compile()
+    assert_close(compiled(*sharded), jax.jit(pooled)(*data))
+
+    sent = traffic(compiled)
+    assert {kind for kind, _ in sent} == {"all-reduce"}
+    assert max(size for _, size in sent) < 100
+    if how == "shard_map":
+        huge = [
+            jax.ShapeDtypeStruct((10**8, *x.shape[1:]), x.dtype, sharding=x.sharding)
+            for x in sharded
+        ]
+        assert traffic(jax.jit(f).lower(*huge).compile()) == sent
+
+
+def test_pooling_over_a_vmap_axis(rng):
+    def each(costs, tol):
+        return jsm.calibrate(costs, tol, axis_name="i")
+
+    costs, mapped = geometries.mixed(rng, 600, 7), jax.vmap(each, axis_name="i")
+    tol = np.full(600, 0.1, np.float32)
+    assert_close(jax.tree.map(lambda x: x[7], mapped(costs, tol)), jsm.calibrate(costs, 0.1))
+    tol[0] = 0.2
+    assert np.isinf(mapped(costs, tol).worst_case).all()
+    costs[0, 0] = np.nan
+    assert np.isnan(mapped(costs, tol).inv_temp).all()
+
+
+def test_an_unknown_axis_name():
+    with pytest.raises(ValueError, match="axis_name='x' is not an axis"):
+        jsm.calibrate([[0.0, 1.0]], 0.1, axis_name="x")
+
+
+@pytest.mark.skipif(
+    not socket.gethostbyname(socket.gethostname()).startswith("127."),
+    reason="Gloo listens on the host's own address, which here is not loopback",
+)
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.host", str(port), str(i)],
+            cwd=Path(__file__).parents[1],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for i in range(2)
+    ]
+    try:
+        printed = [host.communicate(timeout=300)[0].splitlines()[-1].split() for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    expected = jsm.calibrate(np.random.default_rng(0).random((600, 7), np.float32), 0.1)
+    assert printed[0] == printed[1]
+    assert_allclose(np.float32(printed[0]), [expected.inv_temp, expected.rank, 600], 1e-5)
