@@ -15,6 +15,7 @@ from jsoftmin._operators import (
 from jsoftmin._risk import calibrate_risk
 from jsoftmin._rules import conformal_quantile
 from jsoftmin._scaled import ScaledCalibration, calibrate_scaled
+from jsoftmin._smooth import smooth_quantile
 from jsoftmin._threshold import threshold
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "mellowmax",
     "relaxation_error",
     "required_instances",
+    "smooth_quantile",
     "softmin",
     "threshold",
 ]
