@@ -17,6 +17,7 @@ from jsoftmin._rules import conformal_quantile
 from jsoftmin._scaled import ScaledCalibration, calibrate_scaled
 from jsoftmin._smooth import smooth_quantile
 from jsoftmin._threshold import threshold
+from jsoftmin.batches import calibrate_batches
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "Diagnosis",
     "ScaledCalibration",
     "calibrate",
+    "calibrate_batches",
     "calibrate_risk",
     "calibrate_scaled",
     "certified_tol",

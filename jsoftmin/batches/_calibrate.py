@@ -1,0 +1,74 @@
+"""`calibrate` in one pass over an iterable of batches."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+
+from jax.typing import ArrayLike
+
+from jsoftmin._calibration import Calibration
+from jsoftmin._checks import Values
+from jsoftmin._conformal import check_level
+from jsoftmin.batches._blocks import Batch
+from jsoftmin.batches._partial import PartialCalibration
+
+
+def calibrate_batches(
+    batches: Iterable[Values | Batch],
+    tol: float | None = None,
+    alpha: ArrayLike | Fraction = 0.1,
+    *,
+    rtol: float | None = None,
+    axis: int = -1,
+    weights: Values | None = None,
+    maximize: bool = False,
+    criterion: str = "error",
+    normalize: bool = True,
+    confidence: ArrayLike | None = None,
+    max_candidates: int | None = None,
+    progress: bool = True,
+) -> Calibration:
+    """What `calibrate` gives on all the batches joined, while holding one float an instance.
+
+    It runs on the host, so not under jit, and has no derivatives. To merge, save or resume the
+    work, use `jsoftmin.batches.PartialCalibration`.
+
+    Args:
+      batches: Any iterable, read once, of arrays of costs of any sizes. An item may be a
+        `jsoftmin.batches.Batch`, which adds a mask, prior or tolerance. A single array, such as a
+        `numpy.memmap`, is one batch.
+      tol: The tolerance τ > 0, a scalar.
+      alpha: As in `calibrate`.
+      rtol: As in `threshold`, a scalar.
+      axis: The axis of the candidates in each batch.
+      weights: A 1-D prior that all instances share.
+      maximize: As in `softmin`.
+      criterion: As in `calibrate`.
+      normalize: As in `softmin`.
+      confidence: As in `calibrate`.
+      max_candidates: Lets the batches differ in their number of candidates, up to this. The
+        missing ones count as masked, and the worst case holds for this many.
+      progress: Whether to show a progress bar, if standard error is a terminal.
+
+    Raises:
+      ValueError: If a cost is NaN or −inf, naming its batch and instance; if the batches differ in
+        working type or number of candidates; or if they hold more than 2³¹ − 2 instances.
+
+    Examples:
+      >>> import jsoftmin as jsm
+      >>> batches = ([[0.0, gap / 50] for gap in gaps] for gaps in (range(1, 8), range(8, 20)))
+      >>> result = jsm.calibrate_batches(batches, tol=0.1)
+      >>> print(f"{result.inv_temp:.2f} of {result.worst_case:.2f}, rank {result.rank}")
+      5.74 of 6.93, rank 18
+    """
+    check_level(alpha, confidence)
+    partial = PartialCalibration(
+        tol,
+        rtol=rtol,
+        weights=weights,
+        maximize=maximize,
+        criterion=criterion,
+        normalize=normalize,
+        max_candidates=max_candidates,
+    )
+    partial.extend(batches, axis=axis, progress=progress)
+    return partial.finish(alpha, confidence=confidence)

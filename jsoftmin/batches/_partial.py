@@ -1,0 +1,317 @@
+"""The partial result: one score an instance, with the settings that give it its meaning."""
+
+import dataclasses
+import math
+import operator
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jsoftmin import _checks
+from jsoftmin._arguments import Arguments
+from jsoftmin._calibration import Calibration, conclude
+from jsoftmin._checks import Values
+from jsoftmin._conformal import check_count, conformal_rank
+from jsoftmin._goal import Goal
+from jsoftmin._rules import Quantile
+from jsoftmin.batches import _storage
+from jsoftmin.batches._blocks import Batch, as_batch, blocks, split_shape
+from jsoftmin.batches._scores import Scores, Settings, score_blocks, score_whole, working_type
+
+_DEVICE_SHAPES = 4  # Batches of this many shapes are solved where they lie; others, in blocks.
+
+
+class PartialCalibration:
+    """The thresholds of the instances seen so far. It changes in place, and is not a pytree.
+
+    The arguments are those of `calibrate_batches`. A method that raises changes nothing.
+
+    Examples:
+      >>> from jsoftmin.batches import PartialCalibration
+      >>> here, there = PartialCalibration(tol=0.1), PartialCalibration(tol=0.1)
+      >>> here.add([[0.0, gap / 50] for gap in range(1, 8)])
+      >>> there.add([[0.0, gap / 50] for gap in range(8, 20)])
+      >>> here.merge(there)
+      >>> print(f"{here.finish(alpha=0.1).inv_temp:.2f} from {here.num_instances}")
+      5.74 from 19
+    """
+
+    def __init__(
+        self,
+        tol: float | None = None,
+        *,
+        rtol: float | None = None,
+        weights: Values | None = None,
+        maximize: bool = False,
+        criterion: str = "error",
+        normalize: bool = True,
+        max_candidates: int | None = None,
+    ) -> None:
+        tol, rtol = _shared("tol", tol, 0), _shared("rtol", rtol, 0)
+        prior = _shared("weights", weights, 1)
+        self._settings = Settings(tol, rtol, prior, bool(maximize), criterion, bool(normalize))
+        self._pads = max_candidates is not None
+        self._width = None if max_candidates is None else _check_width(max_candidates)
+        self._scores: Scores | None = None
+        self._varies = False  # Whether any batch came with its own prior or tolerance.
+        self._sources: set[str] = set()  # Two results that share one of these share instances.
+        self._device_shapes: set[tuple[int, ...]] = set()
+        width = self._width or len(prior or [0])
+        self._settings.check(Batch(np.zeros(width), tol=1 if tol is rtol is None else None))
+
+    @property
+    def num_instances(self) -> int:
+        """n so far, which leaves out instances with no finite candidate."""
+        return 0 if self._scores is None else self._scores.size
+
+    def add(
+        self,
+        batch: Values | Batch,
+        *,
+        axis: int = -1,
+        on_read: Callable[[int], object] | None = None,
+    ) -> None:
+        """Solves a batch, and keeps no reference to it.
+
+        Args:
+          batch: An array of costs, or a `Batch`. It may be empty, or larger than memory.
+          axis: As in `softmin`.
+          on_read: Called with the number of instances after each block, as for a progress bar.
+
+        Raises:
+          ValueError: If a cost is NaN or −inf, if the working type or the number of candidates
+            differs from that of earlier batches, or if there would be too many instances.
+        """
+        batch = as_batch(batch)
+        shape = tuple(batch.costs.shape)
+        if shape == (0,):
+            return
+        batch_shape, length = split_shape(shape, axis)
+        check_count(self.num_instances + math.prod(batch_shape))
+        width, dtype = self._width or length, working_type(batch.costs.dtype)
+        if length > width or (length < width and not self._pads):
+            expected = "max_candidates is" if self._pads else "earlier ones have"
+            raise ValueError(
+                f"these instances have {length} candidates, and {expected} {width}. If that is "
+                "intended, set max_candidates to the most that any instance will have."
+            )
+        if self._dtype not in (None, dtype.name):
+            raise ValueError(
+                f"these costs are computed in {dtype}, and earlier ones were in {self._dtype}. "
+                "Cast them all to the type that you will deploy in."
+            )
+
+        if length == width and self._stays_on_device(batch.costs):
+            results = score_whole(self._settings, batch, axis)
+        else:
+            results = score_blocks(self._settings, blocks(batch, axis, width))
+        scores = self._scores or Scores(np.zeros(0, dtype))
+        before = scores.size
+        try:
+            for values, read in results:
+                scores.extend(values)
+                if on_read:
+                    on_read(read)
+        except BaseException:
+            scores.size = before
+            raise
+        self._scores, self._width = scores, width
+        self._varies |= any(x is not None for x in (batch.weights, batch.tol, batch.rtol))
+        if scores.size and not self._sources:
+            self._sources.add(uuid.uuid4().hex)
+
+    def extend(
+        self, batches: Iterable[Values | Batch], *, axis: int = -1, progress: bool = True
+    ) -> None:
+        """Adds each batch. If one is bad, the error gives its position and those before it stay.
+
+        The arguments are those of `calibrate_batches`.
+        """
+        if isinstance(batches, str | bytes | os.PathLike):
+            raise TypeError(
+                f"batches must be an iterable of arrays, got the path {batches!r}. Open it with "
+                "numpy.load(path, mmap_mode='r')."
+            )
+        if isinstance(batches, Batch) or hasattr(batches, "shape"):
+            batches = [batches]  # type: ignore[list-item]
+        total = _count_ahead(batches, axis)
+        check_count(self.num_instances + (total or 0))
+        with progress_bar(total, progress) as bar:
+            for position, batch in enumerate(batches):
+                try:
+                    self.add(batch, axis=axis, on_read=bar.update)
+                except (TypeError, ValueError) as error:
+                    kind = TypeError if isinstance(error, TypeError) else ValueError
+                    named = kind(f"batch {position}: {error}")
+                    raise named.with_traceback(error.__traceback__) from None
+
+    def merge(self, other: "PartialCalibration") -> None:
+        """Takes in the instances of `other`, which stays as it is.
+
+        Raises:
+          ValueError: If the settings differ, or if the two share instances because one is a copy
+            of the other or has already been merged into it.
+        """
+        if not isinstance(other, PartialCalibration):
+            raise TypeError(f"other must be a PartialCalibration, got {type(other).__name__}.")
+        theirs = other._meaning()
+        differences = [
+            name if name == "weights" else f"{name} ({value!r} here, {theirs[name]!r} there)"
+            for name, value in self._meaning().items()
+            if theirs.get(name, value) != value
+        ]
+        if differences:
+            raise ValueError(f"Cannot merge results that differ in {' and '.join(differences)}.")
+        if self._sources & other._sources:
+            raise ValueError("These results share instances, which merging would count twice.")
+        if other._scores is None:
+            return
+        check_count(self.num_instances + other.num_instances)
+        scores = self._scores or Scores(np.zeros(0, other._dtype))
+        scores.extend(other._scores.values)
+        self._scores, self._width = scores, other._width
+        self._varies |= other._varies
+        self._sources |= other._sources
+
+    def finish(
+        self, alpha: ArrayLike | Fraction = 0.1, *, confidence: ArrayLike | None = None
+    ) -> Calibration:
+        """What `calibrate` gives on all the instances so far. More may be added afterwards.
+
+        Raises:
+          ValueError: If no batch was added, or if the thresholds are float64 and JAX is not.
+        """
+        n = self.num_instances
+        rank = int(conformal_rank(n, alpha, confidence=confidence))
+        if self._scores is None or self._width is None:
+            raise ValueError(
+                "There are no batches to calibrate on. A generator can be read only once."
+            )
+        dtype = self._scores.values.dtype
+        if working_type(dtype) != dtype:
+            raise ValueError(
+                "These thresholds were computed in float64, and would not be safe in float32. "
+                "Call finish under jax.enable_x64()."
+            )
+        value = dtype.type(np.inf) if rank > n else self._scores.kth_smallest(rank)
+        found: Any = (value, np.int32(rank), np.int32(n), np.bool_(rank > n))
+        # The worst case depends on the shapes, the shared prior and the tolerance, not the costs.
+        like = Batch(np.zeros((1, self._width), dtype), tol=np.ones(1) if self._varies else None)
+        return _conclude(*self._settings.check(like), Quantile(*found))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file at exactly `path`, atomically and without pickle."""
+        header = {
+            "settings": dataclasses.asdict(self._settings),
+            "num_candidates": self._width,
+            "pads": self._pads,
+            "dtype": self._dtype,
+            "varies": self._varies,
+            "sources": sorted(self._sources),
+        }
+        scores = np.zeros(0) if self._scores is None else self._scores.values
+        _storage.write(Path(path), header, scores)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads what `save` wrote.
+
+        Raises:
+          ValueError: If the file is damaged, of another kind, or of a later format version.
+        """
+        header, scores = _storage.read(Path(path))
+        try:
+            self = cls(**header["settings"], max_candidates=header["num_candidates"])
+            self._pads, self._varies = bool(header["pads"]), bool(header["varies"])
+            self._sources = set(header["sources"])
+            if header["dtype"] is not None:
+                dtype = _checks.working_dtype(np.dtype(header["dtype"]))
+                scores = scores.astype(dtype, casting="equiv", copy=False)
+                if scores.ndim != 1 or np.isnan(scores.max(initial=0)):
+                    raise ValueError("its scores are not a list of numbers")
+                self._scores = Scores(scores)
+        except (KeyError, TypeError, ValueError) as error:
+            raise _storage.damaged(Path(path), error) from None
+        return self
+
+    def __repr__(self) -> str:
+        shown = {"num_instances": self.num_instances, **self._meaning()}
+        if shown["weights"] is not None:
+            shown["weights"] = np.array(shown["weights"])
+        fields = ", ".join(f"{name}={x!r}" for name, x in shown.items() if x is not None)
+        return f"PartialCalibration({fields})"
+
+    @property
+    def _dtype(self) -> str | None:
+        return None if self._scores is None else self._scores.values.dtype.name
+
+    def _meaning(self) -> dict[str, Any]:
+        """What two results must agree on. The first batch settles the last two."""
+        found = {"num_candidates": self._width, "dtype": self._dtype}
+        return vars(self._settings) | {name: x for name, x in found.items() if x is not None}
+
+    def _stays_on_device(self, costs: Any) -> bool:
+        """Whether to spare a sharded batch, or one on an accelerator, the trip through the host."""
+        if not isinstance(costs, jax.Array) or costs.size == 0:
+            return False
+        if [device.platform for device in costs.devices()] == ["cpu"]:
+            return False
+        if len(self._device_shapes) < _DEVICE_SHAPES:
+            self._device_shapes.add(costs.shape)
+        return costs.shape in self._device_shapes
+
+
+def progress_bar(total: int | None, wanted: bool) -> Any:
+    """A count of instances on standard error, if that is a terminal."""
+    from tqdm import tqdm
+
+    disable = None if wanted else True
+    return tqdm(total=total, unit=" instances", unit_scale=True, leave=False, disable=disable)
+
+
+@jax.jit
+def _conclude(given: Arguments, goal: Goal, found: Quantile) -> Calibration:
+    return conclude(goal.criterion, found, goal.worst_case(given))
+
+
+def _count_ahead(batches: Iterable[Any], axis: int) -> int | None:
+    """The number of instances, if their shapes tell it without any being read."""
+    if not isinstance(batches, list | tuple):
+        return None
+    try:
+        shapes = [(x.costs if isinstance(x, Batch) else x).shape for x in batches]
+        return sum(math.prod(shape) // max(shape[axis], 1) for shape in shapes)
+    except (AttributeError, IndexError, TypeError):
+        return None
+
+
+def _shared(name: str, value: Values | None, ndim: int) -> Any:
+    """An argument that all instances share, as a float or a list."""
+    if value is None:
+        return None
+    array = _checks.as_real(name, value)
+    if _checks.is_traced(array):
+        raise TypeError(f"{name} must be concrete. Under jit, vmap or grad, use jsm.calibrate.")
+    if array.ndim != ndim:
+        raise ValueError(
+            f"{name} must be {'1-D' if ndim else 'a scalar'}, got shape {array.shape}. Give values "
+            f"that differ by instance with their batch, as Batch(costs, {name}=...)."
+        )
+    return np.asarray(array, np.float64).tolist()
+
+
+def _check_width(max_candidates: Any) -> int:
+    try:
+        width = operator.index(max_candidates)
+    except TypeError:
+        raise TypeError(f"max_candidates must be an integer, got {max_candidates!r}.") from None
+    if width < 1:
+        raise ValueError(f"max_candidates must be at least 1, got {width}.")
+    return width
