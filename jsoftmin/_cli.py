@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 import jsoftmin as jsm
-from jsoftmin import experiments
-from jsoftmin._files import load_costs
+from jsoftmin._conformal import check_level
+from jsoftmin._file_batches import add_files, naming
+from jsoftmin.batches import PartialCalibration
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -23,16 +24,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     demo = commands.add_parser("demo", help="calibrate on a built-in population")
     demo.set_defaults(run=_demo)
 
-    calibrate = commands.add_parser("calibrate", help="calibrate on the costs in a file")
+    calibrate = commands.add_parser("calibrate", help="calibrate on the costs in files")
     calibrate.set_defaults(run=_calibrate)
-    calibrate.add_argument("file", type=Path, help="a .npy or .npz file, one instance a row")
+    calibrate.add_argument(
+        "files", type=Path, nargs="+", metavar="FILE", help=".npy or .npz, one instance a row"
+    )
     calibrate.add_argument("--tol", type=float, help="the error to allow")
     calibrate.add_argument("--rtol", type=float, help="the same, relative to each row's spread")
     calibrate.add_argument("--criterion", default="error", choices=["error", "regret", "kl", "ess"])
-    calibrate.add_argument("--confidence", type=float, help="that this file gives the coverage")
+    calibrate.add_argument("--confidence", type=float, help="that these files give the coverage")
     calibrate.add_argument("--alpha", type=float, default=0.1, help="miscoverage (default: 0.1)")
     calibrate.add_argument("--key", help="which array of a .npz file to use")
     calibrate.add_argument("--axis", type=int, default=-1, help="candidate axis (default: -1)")
+    calibrate.add_argument(
+        "--max-candidates", type=int, metavar="N", help="let files differ in width, up to N"
+    )
     calibrate.add_argument("--maximize", action="store_true", help="the values are rewards")
     calibrate.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -44,16 +50,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     try:
         print(options.run(options))
-    except ImportError as error:
-        parser.exit(1, f"jsoftmin: {error}\n")
-    except (OSError, OverflowError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-        path = getattr(options, "file", getattr(options, "out", None))
-        place = f"{str(path)!r}: " if path else ""
-        parser.exit(1, " ".join(f"jsoftmin: {place}{cause}".splitlines()) + "\n")
+    except (ImportError, MemoryError, OSError, OverflowError, ValueError) as error:
+        cause = str(error).replace("max_candidates", "--max-candidates") or "out of memory"
+        parser.exit(1, " ".join(f"jsoftmin: {cause}".splitlines()) + "\n")
+    except KeyboardInterrupt:
+        parser.exit(130)
 
 
 def _demo(_: argparse.Namespace) -> str:
+    from jsoftmin import experiments
+
     tol, alpha, size, held_out = 0.06, 0.1, 4_000, 50_000
     costs = experiments.experiment2(jax.random.key(0), size + held_out, (0.05, 0.10, 0.85)).costs
     result = jsm.calibrate(costs[:size], tol, alpha)
@@ -68,12 +74,19 @@ def _demo(_: argparse.Namespace) -> str:
 def _calibrate(options: argparse.Namespace) -> str:
     if options.tol is None and options.rtol is None:
         raise ValueError("give the error to allow, with --tol or --rtol")
-    costs = load_costs(options.file, options.key)
+    check_level(options.alpha, options.confidence)
     names = ("tol", "rtol", "alpha", "criterion", "confidence")
     goal = {name: getattr(options, name) for name in names}
     with jax.enable_x64():  # A float64 file is not rounded. A float32 one stays float32.
-        costs = _without_offset(costs, options.axis, options.maximize)
-        result = jsm.calibrate(costs, axis=options.axis, maximize=options.maximize, **goal)
+        partial = PartialCalibration(
+            options.tol,
+            rtol=options.rtol,
+            maximize=options.maximize,
+            criterion=options.criterion,
+            max_candidates=options.max_candidates,
+        )
+        add_files(partial, options.files, options.key, options.axis, options.maximize)
+        result = partial.finish(options.alpha, confidence=options.confidence)
         if not options.json:
             return _report(result, **goal)
         fields = {name: value.item() for name, value in result._asdict().items()}
@@ -82,7 +95,10 @@ def _calibrate(options: argparse.Namespace) -> str:
 
 
 def _reproduce(options: argparse.Namespace) -> str:
-    tables = experiments.reproduce(options.out, figures=not options.no_figures)
+    from jsoftmin import experiments
+
+    with naming(options.out):
+        tables = experiments.reproduce(options.out, figures=not options.no_figures)
     written = "table1.csv to table5.csv"
     if not options.no_figures:
         written += " and figure1.png to figure3.png"
@@ -92,19 +108,6 @@ def _reproduce(options: argparse.Namespace) -> str:
         "The grids and noise levels, which the paper omits, were fitted to these same tables."
     )
     return "\n\n".join([*map(str, tables.values()), legend, f"Wrote {written} in {options.out}"])
-
-
-def _without_offset(costs: np.ndarray, axis: int, maximize: bool) -> np.ndarray:
-    """Centres the types that are finer than float64, before they are rounded to it."""
-    if costs.dtype.itemsize < (8 if costs.dtype.kind in "iu" else 9):
-        return costs
-    best = (np.max if maximize else np.min)(costs, axis, keepdims=True)
-    best = np.where(np.isfinite(best), best, 0)
-    if costs.dtype.kind == "f":
-        return costs - best
-    # The difference may wrap round as a signed integer, but is right as an unsigned one.
-    excess = (best - costs if maximize else costs - best).astype(np.uint64).astype(np.float64)
-    return -excess if maximize else excess
 
 
 def _report(

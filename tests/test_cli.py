@@ -19,11 +19,34 @@ EXPECTED = np.sort(oracle.thresholds(COSTS, 4))[35]
 
 @pytest.fixture
 def calibrate(capsys):
-    def run(path, *options):
-        main(["calibrate", str(path), "--tol", "4", "--json", *options])
+    def run(*arguments):
+        main(["calibrate", "--tol", "4", "--json", *map(str, arguments)])
         return json.loads(capsys.readouterr().out)
 
     return run
+
+
+@pytest.fixture
+def refusal(calibrate, capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            calibrate(*arguments)
+        output = capsys.readouterr()
+        assert (stop.value.code, output.out, output.err.count("\n")) == (1, "", 1)
+        return output.err
+
+    return run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(*arrays):
+        paths = [tmp_path / f"{i}.npy" for i in range(len(arrays))]
+        for path, array in zip(paths, arrays, strict=True):
+            np.save(path, array)
+        return paths
+
+    return save
 
 
 def test_demo():
@@ -80,6 +103,51 @@ def test_archives(calibrate, tmp_path):
     assert_allclose(calibrate(tmp_path / "two.npz", "--key", "costs")["inv_temp"], EXPECTED, 1e-10)
 
 
+def test_several_files_are_pooled_in_the_widest_type(calibrate, saved, tmp_path):
+    paths = saved(COSTS[0], COSTS[1:13].astype("f2").reshape(3, 4, 5), COSTS[13:20] + 2**62)
+    np.savez(tmp_path / "rest.npz", np.asfortranarray(COSTS[20:], ">f4"))
+    result = calibrate(*paths, tmp_path / "rest.npz")
+    assert (result["rank"], result["num_instances"]) == (36, 39)
+    assert_allclose(result["inv_temp"], EXPECTED, 1e-10)
+
+
+@pytest.mark.parametrize(("axis", "order"), [(0, "C"), (1, "F"), (2, "C"), (2, "F")])
+def test_a_file_of_many_windows(calibrate, refusal, saved, rng, axis, order):
+    rows = rng.random((3, 600, 5)) * 40
+    costs = np.array(np.moveaxis(rows, -1, axis), order=order)
+    expected = np.sort(oracle.thresholds(rows.reshape(-1, 5), 4))[1620]
+    assert_allclose(calibrate(*saved(costs), "--axis", axis)["inv_temp"], expected, 1e-10)
+    np.moveaxis(costs, axis, -1)[2, 555, 4] = np.nan
+    message = refusal(*saved(np.zeros_like(costs), costs), "--axis", axis)
+    assert "1.npy': costs has nan in instance (2, 555), candidate 4" in message
+
+
+def test_files_of_different_widths(calibrate, refusal, saved):
+    message = refusal(*saved(COSTS * np.nan, COSTS[:, :3]))
+    assert re.search(r"1\.npy': .* 3 candidates.* have 5.*--max-candidates", message)
+    result = calibrate(*saved(COSTS[:9, :3], COSTS[9:]), "--max-candidates", 5, "--alpha", 0.5)
+    thresholds = [*oracle.thresholds(COSTS[:9, :3], 4), *oracle.thresholds(COSTS[9:], 4)]
+    assert_allclose(result["inv_temp"], np.median(thresholds), 1e-10)
+
+
+def test_a_file_given_twice_is_refused(refusal, saved, tmp_path):
+    (path,) = saved(COSTS)
+    (tmp_path / "link.npy").hardlink_to(path)
+    assert re.search(r"link\.npy': the same file as .*0\.npy", refusal(path, tmp_path / "link.npy"))
+
+
+def test_too_many_instances_are_refused_from_the_headers(refusal, tmp_path):
+    for name in "ab":  # Sparse files, whose first cost would be refused if it were read.
+        np.lib.format.open_memmap(tmp_path / name, "w+", "f2", (2**30, 1))[0] = np.nan
+    assert "At most 2,147,483,646 instances" in refusal(tmp_path / "a", tmp_path / "b")
+
+
+def test_the_command_imports_only_what_it_needs():
+    code = "import sys, jsoftmin._cli; print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+    assert not {b"jsoftmin.experiments", b"tabulate", b"optax"} & set(output.split())
+
+
 def test_the_text_report_owns_up_to_a_fallback(tmp_path, capsys):
     np.save(tmp_path / "x.npy", COSTS)
     main(["calibrate", str(tmp_path / "x.npy"), "--tol", "4", "--alpha", "0.01"])
@@ -99,6 +167,12 @@ def cut(save, keep):
     return write
 
 
+def flipped_bit(file):
+    np.savez(file, np.zeros((2000, 5)))
+    file.seek(70_000)
+    file.write(b"\1")
+
+
 def zip_of_text(file):
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr("a.csv", "1,2")
@@ -113,6 +187,8 @@ def zip_of_text(file):
         (cut(np.save, 40), [], "truncated"),
         (cut(np.save, 400), [], "truncated"),
         (cut(np.savez, 400), [], "truncated"),
+        (flipped_bit, [], "damaged.*CRC"),
+        (lambda f: f.write(b"\x93NUMPY\x09\0" + bytes(99)), [], "damaged.*version"),
         (lambda f: f.write(b"1,2\n3,4\n"), [], "not a .npy or .npz"),
         (lambda f: pickle.dump(Tripwire(), f), [], "not a .npy or .npz"),
         (zip_of_text, [], "not a .npz"),
@@ -138,12 +214,8 @@ def zip_of_text(file):
         (lambda f: np.save(f, COSTS), ["--tol", "0"], "tol must"),
     ],
 )
-def test_bad_input_gets_one_line(calibrate, tmp_path, capsys, write, options, cause):
+def test_bad_input_gets_one_line(refusal, tmp_path, write, options, cause):
     if write:
         with (tmp_path / "x").open("wb") as file:
             write(file)
-    with pytest.raises(SystemExit) as stop:
-        calibrate(tmp_path / "x", *options)
-    output = capsys.readouterr()
-    assert (stop.value.code, output.out, output.err.count("\n")) == (1, "", 1)
-    assert re.search(cause, output.err)
+    assert re.search(cause, refusal(tmp_path / "x", *options))

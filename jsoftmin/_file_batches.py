@@ -1,0 +1,87 @@
+"""Adds files of costs to a partial calibration, each as one batch that is read in windows."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jsoftmin._conformal import check_count
+from jsoftmin._files import find_costs
+from jsoftmin.batches import Batch, PartialCalibration
+from jsoftmin.batches._blocks import split_shape
+from jsoftmin.batches._partial import progress_bar
+from jsoftmin.batches._scores import working_type
+
+
+def add_files(
+    partial: PartialCalibration, paths: Sequence[Path], key: str | None, axis: int, maximize: bool
+) -> None:
+    """Checks every header, then reads the costs in the widest working type that any file has."""
+    files, lengths, total = [], [], 0
+    seen: dict[object, Path] = {}
+    for path in paths:
+        with naming(path):
+            files.append(find_costs(path, key))
+            status = path.stat()
+            identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+            if identity in seen:
+                raise ValueError(
+                    f"the same file as {str(seen[identity])!r}; its instances would count twice"
+                )
+            seen[identity] = path
+            batch_shape, length = split_shape(files[-1].shape, axis)
+            lengths.append(length)
+            total += math.prod(batch_shape)
+    check_count(total)
+    dtype = np.result_type(*{working_type(file.dtype) for file in files})
+    for path, length in zip(paths, lengths, strict=True):
+        with naming(path):  # A file of the wrong width is refused before any is read.
+            partial.add(np.zeros((0, length), dtype))
+
+    with progress_bar(total, True) as bar:
+        for file in files:
+            with naming(file.path), file.open() as mapped:
+                costs = _Windows(mapped, dtype, axis, maximize)
+                partial.add(Batch(costs), axis=axis, on_read=bar.update)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the path before the message of an error that bad input causes."""
+    try:
+        yield
+    except (OSError, OverflowError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise ValueError(f"{str(path)!r}: {cause}") from None
+
+
+class _Windows:
+    """An array whose slices each have a map of their own, and span the candidate axis."""
+
+    def __init__(
+        self, mapped: Callable[[], np.ndarray], dtype: np.dtype, axis: int, maximize: bool
+    ) -> None:
+        array = mapped()
+        self.shape, self.strides, self.dtype = array.shape, array.strides, dtype
+        self._mapped, self._axis, self._maximize = mapped, axis, maximize
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        costs = _without_offset(np.asarray(self._mapped())[index], self._axis, self._maximize)
+        # A type wider than float64 is left for the core to narrow, which checks for overflow.
+        return costs.astype(np.promote_types(costs.dtype, self.dtype), copy=False)
+
+
+def _without_offset(costs: np.ndarray, axis: int, maximize: bool) -> np.ndarray:
+    """Centres the types that are finer than float64, before they are rounded to it."""
+    if costs.dtype.itemsize < (8 if costs.dtype.kind in "iu" else 9):
+        return costs
+    best = (np.max if maximize else np.min)(costs, axis, keepdims=True)
+    best = np.where(np.isfinite(best), best, 0)
+    if costs.dtype.kind == "f":
+        return costs - best
+    # The difference may wrap round as a signed integer, but is right as an unsigned one.
+    excess = (best - costs if maximize else costs - best).astype(np.uint64).astype(np.float64)
+    return -excess if maximize else excess
