@@ -18,6 +18,7 @@ from jsoftmin._scaled import ScaledCalibration, calibrate_scaled
 from jsoftmin._smooth import smooth_quantile
 from jsoftmin._threshold import threshold
 from jsoftmin.batches import calibrate_batches
+from jsoftmin.pairwise import pairwise_softmin
 
 __version__ = "0.1.0"
 
@@ -38,6 +39,7 @@ __all__ = [
     "gibbs_weights",
     "log_gibbs_weights",
     "mellowmax",
+    "pairwise_softmin",
     "relaxation_error",
     "required_instances",
     "smooth_quantile",

@@ -1,0 +1,127 @@
+"""Maps a function over blocks of rows, each device over its own. No mathematics lives here.
+
+The function is ``function(rows, shared)``. It treats rows independently and returns arrays with
+one entry a row. A leaf of `rows` has the leading length of the first, or 1 if all rows share it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def in_blocks(function: Callable[[Any, Any], T], rows: Any, shared: Any, size: int) -> T:
+    """Runs about `size` rows at a time. The backward pass computes each block again."""
+    count = _length(rows)
+    is_known = isinstance(count, int)
+    if is_known and count <= size:
+        return jax.checkpoint(function, prevent_cse=False)(rows, shared)
+    steps = (count + size - 1) // size
+    size = (count + steps - 1) // steps if is_known else size
+
+    def cut(x: Array) -> Array | None:
+        if _is_common(x):
+            return None
+        # The padding repeats a real row, since the function may be singular at a made-up one.
+        if not is_known:
+            x = x[jnp.minimum(jnp.arange(steps * size), count - 1)]
+        elif steps * size > count:
+            x = jnp.concatenate([x, jnp.repeat(x[-1:], steps * size - count, 0)])
+        return x.reshape(steps, size, *x.shape[1:])
+
+    def join(x: Array) -> Array:
+        x = x.reshape(steps * size, *x.shape[2:])
+        return x[:count] if is_known else x[jnp.arange(count)]
+
+    # A gradient is summed over the blocks in the type that enters the loop.
+    wide = jax.tree.map(_widen, shared)
+
+    def run(block: Any) -> T:
+        block = jax.tree.map(lambda x, part: x if part is None else part, rows, block)
+        return function(block, jax.tree.map(_cast_like, wide, shared))
+
+    results = lax.map(jax.checkpoint(run, prevent_cse=False), jax.tree.map(cut, rows))
+    return jax.tree.map(join, results)
+
+
+def only_at(
+    function: Callable[[Any, Any], Array], rows: Any, shared: Any, chosen: Array, most: int
+) -> Array:
+    """Runs the `chosen` rows, which number `most` or fewer. The result is 0 at the others."""
+    ordinals = jnp.cumsum(chosen, dtype=jnp.int32) - 1
+    slots = jnp.arange(most, dtype=jnp.int32)
+    indices = jnp.argmax(ordinals[None] == slots[:, None], 1)
+    results = function(jax.tree.map(lambda x: x if _is_common(x) else x[indices], rows), shared)
+    return jnp.where(chosen, results[ordinals], 0)
+
+
+def on_shards(function: Callable[[Any, Any], T], rows: Any, shared: Any) -> T:
+    """Gives each device's rows a loop of their own. One loop over all would visit them in turn."""
+    first, count = jax.tree.leaves(rows)[0], _length(rows)
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(rows)]
+    mesh = max([*meshes, jax.sharding.get_abstract_mesh()], key=lambda mesh: mesh.size)
+    specs = [jax.typeof(x).sharding.spec[0] for x in jax.tree.leaves(rows) if x.ndim]
+    names = next((spec for spec in specs if spec is not None), ())
+    names = names if isinstance(names, tuple) else (names,)
+
+    def place(x: Array, *spec: Any) -> Array:
+        if not mesh.explicit_axes:
+            return x
+        return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+    rows = jax.tree.map(lambda x: place(x) if _is_common(x) else place(x, names or None), rows)
+    shared = jax.tree.map(place, shared)
+    # An automatic mesh does not say where the rows lie. Its finest split refines every other.
+    shards = math.prod(mesh.shape[name] for name in (*names, *mesh.auto_axes))
+    shards = math.gcd(shards, count) if isinstance(count, int) and first.size else 1
+    if shards == 1:
+        return function(rows, shared)
+
+    def copies(x: Array) -> Array:
+        # Each shard sums the gradient of its own copy, and they communicate once, at the end.
+        return place(jnp.broadcast_to(x, (shards, *jnp.shape(x))), names or None)
+
+    def deal(x: Array) -> Array:
+        return copies(x) if _is_common(x) else x.reshape(shards, count // shards, *x.shape[1:])
+
+    results = jax.vmap(function)(jax.tree.map(deal, rows), jax.tree.map(copies, shared))
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flags: Array) -> Array:
+    """Whether any flag is set, in any mapped copy of the program. All then take one branch."""
+    found = jnp.max(flags.astype(jnp.float32), initial=0)
+    return lax.pmax(found, tuple(varying_axes(found))) > 0
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which `x` may differ."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _length(rows: Any) -> int:
+    return jax.tree.leaves(rows)[0].shape[0]
+
+
+def _is_common(x: Array) -> bool:
+    return x.ndim == 0 or x.shape[0] == 1
+
+
+def _widen(x: Array) -> Array:
+    is_half = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return x.astype(jnp.float32) if is_half else x
+
+
+def _cast_like(x: Array, like: Array) -> Array:
+    return x if x.dtype == like.dtype else x.astype(like.dtype)

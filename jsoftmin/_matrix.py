@@ -1,0 +1,292 @@
+"""A cost matrix that exists only a block of rows at a time, each against all the candidates."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsoftmin import _checks
+from jsoftmin._arguments import Arguments, _check_weights
+from jsoftmin._autodiff import keep_rule, partial_jvp
+from jsoftmin._blocks import anywhere, in_blocks, on_shards, only_at, varying_axes
+from jsoftmin._candidates import Candidates, with_rank
+from jsoftmin._checks import Values
+from jsoftmin._program import Footprint, Program, trace
+from jsoftmin._schedule import per_platform
+from jsoftmin._unrolling import split
+
+T = TypeVar("T")
+PairFunction: TypeAlias = Callable[[Any, Any], Any]
+
+# The pairs in a block: on a CPU, and on an accelerator or a mesh. A derivative holds several
+# arrays of that size where a value holds one, and on a CPU they must stay in cache together.
+_VALUE_PAIRS = 2**21, 2**24
+_DERIVATIVE_PAIRS = 2**19, 2**22
+_FUSED_NUMBERS = 16  # A cost with more intermediate numbers than this gets smaller blocks.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    """A function of a pair of points, with the values that it closes over."""
+
+    constants: list[Array]
+    program: Program = dataclasses.field(metadata={"static": True})
+
+    def table(self, x: Any, y: Any, y_axis: int | None = None, **options: Any) -> Array:
+        """Its value at every pair. With ``y_axis=0`` each row has candidates of its own."""
+        pair = functools.partial(self.program, self.constants, **options)
+        return jax.vmap(jax.vmap(pair, (None, 0)), (0, y_axis))(x, y)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """The checked arguments that every function of a lazy matrix takes."""
+
+    x: list[Array]
+    y: list[Array]
+    cost: _Function
+    weights: Array | None
+    where: Array | None
+    where_fn: _Function | None
+    maximize: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of instances and of candidates."""
+        return self.x[0].shape[0], self.y[0].shape[0]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the costs. Integers take JAX's default float type."""
+        dtype = self.cost.program.dtype
+        floating = jnp.issubdtype(dtype, jnp.floating)
+        return dtype if floating else jax.dtypes.canonicalize_dtype(float)
+
+    @property
+    def outline(self) -> Arguments:
+        """The arguments of the dense functions, with only the shape and type of the costs."""
+        costs: Any = jax.ShapeDtypeStruct(self.shape, self.dtype)
+        return Arguments(costs, self.weights, self.where, 1, self.maximize)
+
+    @property
+    def _masks_columns(self) -> bool:
+        return self.where is not None and with_rank(self.where, 2).shape[0] == 1
+
+    def map(self, kernel: Callable[..., T], *per_instance: Any) -> T:
+        """``kernel(candidates, *per_instance)`` for every row, without derivatives."""
+        matrix, per_instance = lax.stop_gradient((self, per_instance))
+        return matrix._map(kernel, per_instance, differentiable=False)
+
+    def map_with_derivatives(
+        self, kernel: Callable[..., Array], *per_instance: Any, only: Any = None
+    ) -> Array:
+        """`map`, differentiably. `only` is a mask of the rows to run, and a bound on its count."""
+        return self._map(kernel, per_instance, differentiable=True, only=only)
+
+    def row(self, index: int) -> Candidates:
+        """One instance."""
+        x = [leaf[index][None] for leaf in self.x]
+        weights, where = (
+            a[index][None] if a is not None and a.ndim == 2 and len(a) > 1 else a
+            for a in (self.weights, self.where)
+        )
+        x, y = [*map(split, x)], [*map(split, self.y)]
+        return self._block(x, y, weights, where, self.cost, self.where_fn, False)
+
+    def _map(
+        self,
+        kernel: Callable[..., Any],
+        per_instance: Any,
+        differentiable: bool,
+        only: tuple[Array, int] | None = None,
+    ) -> Any:
+        chosen, most = only or (None, 0)
+
+        def on_block(rows: Any, shared: Any) -> Any:
+            x, weights, where, per_instance = rows
+            y, cost, where_fn = shared
+            block = self._block(x, y, weights, where, cost, where_fn, differentiable)
+            return jax.tree.map(lambda result: result[:, 0], kernel(block, *per_instance))
+
+        def on_shard(size: int, all_rows: Any, shared: Any) -> Any:
+            (rows, chosen), (y, *functions) = all_rows, shared
+            if differentiable and self._masks_columns:  # Masked points may hold anything.
+                shared = _stand_in(y, rows[2][0]), *functions
+            run = functools.partial(in_blocks, on_block, size=size)
+            return run(rows, shared) if chosen is None else only_at(run, rows, shared, chosen, most)
+
+        weights, where = (a if a is None else with_rank(a, 2) for a in (self.weights, self.where))
+        x, y = [*map(split, self.x)], [*map(split, self.y)]
+        rows, shared = ((x, weights, where, per_instance), chosen), (y, self.cost, self.where_fn)
+
+        def run(size: int) -> Any:
+            return on_shards(functools.partial(on_shard, size), rows, shared)
+
+        functions = [f for f in (self.cost, self.where_fn) if f is not None]
+        small, large = (
+            min(_block_rows(pairs, f.program.footprint, self.shape[1]) for f in functions)
+            for pairs in (_DERIVATIVE_PAIRS if differentiable else _VALUE_PAIRS)
+        )
+        count = most or self.shape[0]
+        if small == large or (isinstance(count, int) and count <= small):
+            return run(small)
+        return per_platform((rows, shared), cpu=lambda: run(small), default=lambda: run(large))
+
+    def _block(
+        self,
+        x: Any,
+        y: Any,
+        weights: Array | None,
+        where: Array | None,
+        cost: _Function,
+        where_fn: _Function | None,
+        differentiable: bool,
+    ) -> Candidates:
+        if where_fn is not None:
+            where = lax.stop_gradient(where_fn).table(*lax.stop_gradient((x, y)))
+        if differentiable:
+            fixed = lax.stop_gradient((weights, where))
+            costs = keep_rule(functools.partial(_costs, self.maximize, self._masks_columns), (cost, x, y), *fixed)
+        else:
+            costs = cost.table(x, y)
+        return Arguments(costs.astype(self.dtype), weights, where, 1, self.maximize).candidates()
+
+
+def check_matrix(
+    cost_fn: PairFunction,
+    x: Any,
+    y: Any,
+    weights: Values | None,
+    where: Values | PairFunction | None,
+    maximize: bool,
+    normalize: bool,
+) -> Matrix:
+    """Checks the arguments that every function of a lazy matrix takes."""
+    x, y = _check_points("x", x), _check_points("y", y)
+
+    def traced(name: str, function: Any) -> _Function:
+        program, constants = trace(name, function, x, y)
+        return _Function(constants, program)
+
+    cost, where_fn = traced("cost_fn", cost_fn), None
+    if jnp.issubdtype(cost.program.dtype, jnp.complexfloating):
+        raise TypeError(f"cost_fn must return a real number, got {cost.program.dtype}.")
+    matrix = Matrix(jax.tree.leaves(x), jax.tree.leaves(y), cost, None, None, None, bool(maximize))
+    if matrix.shape[1] == 0:
+        raise ValueError("y has no candidates. Give at least one; it may be masked with `where`.")
+    if callable(where):
+        where_fn, where = traced("where", where), None
+        if where_fn.program.dtype != bool:
+            raise TypeError(f"where must return a Boolean, got {where_fn.program.dtype}.")
+    mask = _checks.check_mask(where, matrix.shape, "the cost matrix")
+    if weights is not None and not normalize:
+        raise ValueError("normalize=False has no prior, so it takes no weights. Drop one of them.")
+    prior = None if weights is None else _check_weights(weights, matrix.outline.costs, 1, mask)
+    return dataclasses.replace(matrix, weights=prior, where=mask, where_fn=where_fn)
+
+
+def _check_points(name: str, points: Any) -> Any:
+    leaves = jax.tree.leaves(points)
+    shapes = [getattr(leaf, "shape", ()) for leaf in leaves]
+    if not shapes or not all(shapes) or any(shape[0] != shapes[0][0] for shape in shapes):
+        raise ValueError(
+            f"{name} must be an array, or a pytree of arrays, with one leading axis over the "
+            f"points, got leaves of shapes {shapes[:8]}. Convert a list of numbers to an array, "
+            "and let cost_fn close over whatever all the points share."
+        )
+
+    def convert(leaf: Any) -> Array:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        if isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.kind == "f":
+            return _checks.as_floats(name, leaf)
+        return jnp.asarray(leaf)
+
+    return jax.tree.map(convert, points)
+
+
+def _block_rows(pairs: int, footprint: Footprint, length: int) -> int:
+    """The rows in a block of about this many pairs."""
+    length = length if isinstance(length, int) else 2**14  # It is symbolic under some exports.
+    per_row = length * max(footprint.pair, _FUSED_NUMBERS) + footprint.x
+    # Every block repeats the work on y alone, so it may as well be as large as that work.
+    return max(1, (pairs * _FUSED_NUMBERS) // per_row, footprint.y // max(footprint.pair, 4))
+
+
+def _select(keep: Array, leaf: Array, other: Array) -> Array:
+    """`leaf` where `keep`, which lines up with its leading axes, is true."""
+    keep = keep.reshape(keep.shape + (1,) * (leaf.ndim - keep.ndim))
+    return jnp.where(keep, leaf, lax.stop_gradient(other))
+
+
+def _stand_in(points: Any, keep: Array) -> Any:
+    """Replaces the points that are not kept with the first that is."""
+    first = jnp.argmax(keep)
+    return jax.tree.map(lambda x: _select(keep, x, lax.dynamic_index_in_dim(x, first)), points)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _costs(maximize: bool, has_stand_ins: bool, inputs: Any, weights: Array | None, where: Array | None) -> Array:
+    """A block's costs, with no derivative from the pairs that cannot be chosen."""
+    return _Function.table(*inputs)
+
+
+@functools.partial(_costs.defjvp, symbolic_zeros=True)
+def _costs_jvp(maximize: bool, has_stand_ins: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The core gives such a pair a cotangent of 0, but cost_fn may multiply that by inf or NaN.
+    inputs, weights, where = primals
+    costs = keep_rule(functools.partial(_costs, maximize, has_stand_ins), *primals)
+    if not jnp.issubdtype(costs.dtype, jnp.floating):
+        return costs, np.zeros(costs.shape, jax.dtypes.float0)  # type: ignore[return-value]
+    known = lax.stop_gradient(costs)
+
+    def guarded(inputs: Any) -> Array:
+        live = known != (-jnp.inf if maximize else jnp.inf)
+        if weights is not None:
+            live &= (weights != 0) | jnp.isfinite(known)
+        return _live_costs(*inputs, live if where is None else live & where)
+
+    def derivative(table: Callable[[Any], Array]) -> Callable[[], Array]:
+        # Without the checkpoint, a branch would store all its intermediate arrays.
+        table = jax.checkpoint(table, prevent_cse=False)
+        return lambda: partial_jvp(table, (inputs,), (tangents[0],))[1]
+
+    has_dead = ~jnp.isfinite(jnp.sum(known, 1, _checks.working_dtype(costs.dtype)))
+    if where is not None:
+        has_dead |= ~(jnp.any if has_stand_ins else jnp.all)(where, 1)
+    plain = derivative(lambda inputs: _Function.table(*inputs))
+    return costs, lax.cond(anywhere(has_dead), derivative(guarded), plain)
+
+
+def _live_costs(cost: _Function, x: Any, y: Any, live: Array) -> Array:
+    """The costs of the live pairs. Each of the others is evaluated at a live pair instead."""
+    has_live = jnp.any(live, 1)
+    partners = jnp.argmax(live, 1)
+    x, partners = _stand_in((x, partners), has_live)
+
+    def on_block(rows: Any, shared: Any) -> Array:
+        (live, partners, x), (cost, y, any_live) = rows, shared
+
+        def candidates(live: Array, partner: Array) -> Any:
+            return jax.tree.map(lambda a: _select(live, a, lax.dynamic_index_in_dim(a, partner)), y)
+
+        def if_any_live(value: Any) -> Any:
+            is_float = jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
+            if not is_float or not varying_axes(value) >= varying_axes(any_live):
+                return value
+            return jnp.where(any_live, value, lax.stop_gradient(value))
+
+        costs = cost.table(x, jax.vmap(candidates)(live, partners), 0, on_entry=if_any_live)
+        return jnp.where(live, costs, 0)
+
+    footprint = cost.program.footprint
+    before, after = (max(n, _FUSED_NUMBERS) for n in (footprint.pair, footprint.pair + footprint.y))
+    size = max(1, len(live) * before // after) if isinstance(live.shape[0], int) else 1
+    return in_blocks(on_block, (live, partners, x), (cost, y, jnp.any(has_live)), size)

@@ -1,0 +1,261 @@
+"""The soft-min, thresholds and calibration over a cost matrix that is never stored.
+
+The matrix is ``cost_fn(x[i], y[j])``. Each row is an instance, and each ``y[j]`` a candidate.
+"""
+
+import functools
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jsoftmin import _checks
+from jsoftmin._autodiff import evaluated_by
+from jsoftmin._calibration import Calibration, _shared, conclude
+from jsoftmin._candidates import Candidates, Tile
+from jsoftmin._checks import Values
+from jsoftmin._gibbs import relax
+from jsoftmin._goal import Goal, check_goal
+from jsoftmin._matrix import Matrix, PairFunction, check_matrix
+from jsoftmin._rules import Rule, check_pool, check_rule, quantile
+from jsoftmin._sample import counted_instances
+from jsoftmin._selection import AxisName, count
+from jsoftmin._threshold import as_root, solve_batch
+
+__all__ = ["calibrate", "coverage", "pairwise_softmin", "threshold"]
+
+
+def pairwise_softmin(
+    cost_fn: PairFunction,
+    x: Any,
+    y: Any,
+    inv_temp: Values,
+    *,
+    weights: Values | None = None,
+    where: Values | PairFunction | None = None,
+    maximize: bool = False,
+    normalize: bool = True,
+) -> Array:
+    """D[i] = −log(Σ_j w[j]·exp(−λ·cost_fn(x[i], y[j])))/λ, without storing the n × m costs.
+
+    It equals `softmin` of the full matrix. A pair that is masked or costs +inf reaches no
+    gradient, even if its points hold NaN or `cost_fn` has no derivative there.
+
+    Args:
+      cost_fn: Maps one point of `x` and one of `y` to a scalar. Derivatives reach whatever it
+        closes over.
+      x: The n instances: an array, or a pytree of arrays, with a leading axis of length n.
+      y: The m candidates, likewise.
+      inv_temp: λ ≥ 0. A scalar, or one for each instance.
+      weights: The prior w. It is 1-D over `y`, or broadcasts to (n, m).
+      where: A Boolean mask that broadcasts to (n, m), or a function ``where(x[i], y[j])``.
+      maximize: As in `softmin`.
+      normalize: As in `softmin`.
+
+    Returns:
+      One value for each point of `x`, in the type of the costs.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jsoftmin as jsm
+      >>> x, y = jnp.array([0.0, 5.0]), jnp.array([0.0, 1.0, 2.0])
+      >>> values = jsm.pairwise_softmin(lambda a, b: jnp.abs(a - b), x, y, 2.0)
+      >>> print(f"{values[0]:.4f} {values[1]:.4f}")
+      0.4778 3.4778
+    """
+    matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
+    return _softmin(matrix, matrix.outline.check_inv_temp(inv_temp), bool(normalize))
+
+
+def threshold(
+    cost_fn: PairFunction,
+    x: Any,
+    y: Any,
+    tol: Values | None = None,
+    *,
+    rtol: Values | None = None,
+    weights: Values | None = None,
+    where: Values | PairFunction | None = None,
+    maximize: bool = False,
+    criterion: str = "error",
+    normalize: bool = True,
+) -> Array:
+    """`jsoftmin.threshold` of each row of the matrix, over all its candidates.
+
+    The arguments are those of `pairwise_softmin` and `jsoftmin.threshold`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jsoftmin import pairwise
+      >>> x, y = jnp.array([0.0, 0.5]), jnp.array([0.0, 1.0])
+      >>> found = pairwise.threshold(lambda a, b: jnp.abs(a - b), x, y, 0.1)
+      >>> print(f"{found[0]:.2f} {found[1]:.2f}")
+      6.92 0.00
+    """
+    matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
+    return _threshold(matrix, check_goal(matrix.outline, tol, rtol, criterion, normalize))
+
+
+def calibrate(
+    cost_fn: PairFunction,
+    x: Any,
+    y: Any,
+    tol: Values | None = None,
+    alpha: ArrayLike | Fraction = 0.1,
+    *,
+    rtol: Values | None = None,
+    weights: Values | None = None,
+    where: Values | PairFunction | None = None,
+    maximize: bool = False,
+    criterion: str = "error",
+    normalize: bool = True,
+    confidence: ArrayLike | None = None,
+    groups: Values | None = None,
+    num_groups: int | None = None,
+    sample_weight: Values | None = None,
+    test_weight: Values | None = None,
+    axis_name: AxisName = None,
+) -> Calibration:
+    """`jsoftmin.calibrate` over the rows of the matrix.
+
+    The guarantee is for a new point, exchangeable with those of `x`, against the same `y`. The
+    arguments are those of `pairwise_softmin` and `jsoftmin.calibrate`. A derivative evaluates
+    only the rows selected.
+
+    Raises:
+      ValueError: If a cost is NaN or −inf. Under jit, `inv_temp` is NaN instead.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jsoftmin import pairwise
+      >>> x, y = jnp.arange(1, 20) / 50, jnp.array([0.0, 1.0])
+      >>> result = pairwise.calibrate(lambda a, b: a * b, x, y, tol=0.1)
+      >>> print(f"{result.inv_temp:.2f} of {result.worst_case:.2f}, rank {result.rank}")
+      5.74 of 6.93, rank 18
+    """
+    matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
+    goal = check_goal(matrix.outline, tol, rtol, criterion, normalize)
+    options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
+    result, roots = _calibrate(matrix, goal, check_rule(matrix.shape[:1], alpha, *options))
+    if not _checks.is_traced(result.inv_temp) and np.isnan(result.inv_temp).any():
+        _name_bad_pair(matrix, roots)
+    return result
+
+
+def coverage(
+    cost_fn: PairFunction,
+    x: Any,
+    y: Any,
+    inv_temp: Values,
+    tol: Values | None = None,
+    *,
+    rtol: Values | None = None,
+    weights: Values | None = None,
+    where: Values | PairFunction | None = None,
+    maximize: bool = False,
+    criterion: str = "error",
+    normalize: bool = True,
+    axis_name: AxisName = None,
+) -> Array:
+    """`jsoftmin.coverage`: the share of the rows whose error at `inv_temp` is at most `tol`.
+
+    The arguments are those of `pairwise_softmin` and `jsoftmin.coverage`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jsoftmin import pairwise
+      >>> x, y = jnp.array([0.1, 1.0]), jnp.array([0.0, 1.0])
+      >>> print(pairwise.coverage(lambda a, b: a * b, x, y, 2.0, tol=0.1))
+      0.5
+    """
+    matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
+    axis_name = check_pool(matrix.shape[:1], axis_name)
+    goal = check_goal(matrix.outline, tol, rtol, criterion, normalize)
+    return _coverage(matrix, matrix.outline.check_inv_temp(inv_temp), goal, axis_name)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _softmin(matrix: Matrix, inv_temp: Array, normalize: bool) -> Array:
+    def kernel(block: Candidates, inv_temp: Array) -> Array:
+        return relax(block, block.per_instance(inv_temp), normalize=normalize).value
+
+    value = evaluated_by(
+        lambda matrix, inv_temp: matrix.map(kernel, inv_temp),
+        lambda matrix, inv_temp: matrix.map_with_derivatives(kernel, inv_temp),
+        matrix,
+        inv_temp,
+    )
+    return value.astype(matrix.dtype)
+
+
+def _solve(block: Candidates, goal: Goal) -> Array:
+    return solve_batch(goal.criterion, block, goal.tolerance(block))
+
+
+def _as_root(block: Candidates, goal: Goal, roots: Array) -> Array:
+    return as_root(goal.criterion, block, goal.tolerance(block), roots[:, None])
+
+
+@jax.jit
+def _threshold(matrix: Matrix, goal: Goal) -> Array:
+    return evaluated_by(
+        lambda matrix, goal, roots: roots,
+        lambda matrix, goal, roots: matrix.map_with_derivatives(_as_root, goal, roots),
+        matrix,
+        goal,
+        matrix.map(_solve, goal),
+    )
+
+
+@jax.jit
+def _calibrate(matrix: Matrix, goal: Goal, rule: Rule) -> tuple[Calibration, Array]:
+    as_score = goal.criterion.as_score
+    roots, counted = matrix.map(lambda b, goal: (_solve(b, goal), counted_instances(b)), goal)
+    counted |= jnp.isnan(roots)
+
+    def selected(matrix: Matrix, goal: Goal, roots: Array, counted: Array, rule: Rule) -> Array:
+        values, backward = jax.vjp(
+            lambda scores: quantile(scores, counted, rule).value, lax.stop_gradient(as_score(roots))
+        )
+        chosen = lax.stop_gradient(backward(jnp.ones_like(values))[0]) != 0
+        return matrix.map_with_derivatives(_as_root, goal, roots, only=(chosen, values.size))
+
+    moving = roots
+    if matrix.shape[0] != 0:
+        arguments = matrix, goal, roots, counted, lax.stop_gradient(rule)
+        moving = evaluated_by(lambda matrix, goal, roots, *_: roots, selected, *arguments)
+    worst = _shared(goal.worst_case(matrix.outline), rule.axis_name)
+    return conclude(goal.criterion, quantile(as_score(moving), counted, rule), worst), roots
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _coverage(matrix: Matrix, inv_temp: Array, goal: Goal, axis_name: AxisName) -> Array:
+    def kernel(block: Candidates, inv_temp: Array, goal: Goal) -> tuple[Array, Array, Array]:
+        value = goal.criterion.value(block, block.per_instance(inv_temp))
+        tol = jnp.broadcast_to(goal.tolerance(block), value.shape)
+        return value, tol, counted_instances(block)
+
+    value, tol, counted = matrix.map(kernel, inv_temp, goal)
+    met = count(counted & goal.criterion.is_met(value, tol), axis_name)
+    share = met.astype(value.dtype) / count(counted, axis_name).astype(value.dtype)
+    return jnp.where(count(jnp.isnan(value) | jnp.isnan(tol), axis_name) > 0, jnp.nan, share)
+
+
+def _name_bad_pair(matrix: Matrix, roots: Array) -> None:
+    """Raises if the first instance with no threshold has a cost of NaN or −inf."""
+    if any(map(_checks.is_traced, jax.tree.leaves((matrix, roots)))):
+        return
+    matrix = jax.device_get(matrix)
+    i = int(np.isnan(roots).argmax())
+    row = matrix.row(i)
+    bad = np.asarray(Tile(row).if_present(~(row.signed(row.costs) > -jnp.inf), False))[0]
+    if bad.any():
+        j, worst = int(bad.argmax()), -np.inf if matrix.maximize else np.inf
+        raise ValueError(
+            f"cost_fn(x[{i}], y[{j}]) is {row.costs[0, j]}. Mask the pair with `where`, or return "
+            f"{worst} for a candidate that must never be chosen."
+        )
