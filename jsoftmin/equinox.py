@@ -1,0 +1,149 @@
+"""The self-calibrating soft-min as a stateful Equinox layer."""
+
+from fractions import Fraction
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jsoftmin import layer
+from jsoftmin._calibration import Calibration
+from jsoftmin._checks import Values
+
+try:
+    import equinox as eqx
+except ImportError as error:
+    raise ImportError(
+        "jsoftmin.equinox needs Equinox. Install it, from the source tree, with: "
+        'pip install ".[equinox]"',
+        name="equinox",
+    ) from error
+
+__all__ = ["SoftMin"]
+
+
+class SoftMin(eqx.nn.StatefulLayer):
+    """A soft-min that calibrates its temperature in training, and freezes it in inference.
+
+    Args:
+      rtol: As in `layer.configure`.
+      tol: As in `layer.configure`.
+      alpha: As in `layer.configure`.
+      inference: Whether the temperature is frozen. `eqx.nn.inference_mode` sets it.
+      **options: The other arguments of `layer.configure`.
+
+    Attributes:
+      settings: The `layer.Settings`.
+      index: Where the `layer.State` is. Its `inv_temp` is the floor for a learned temperature.
+      log_inv_temp: The parameter of a learned temperature; otherwise None.
+
+    Examples:
+      >>> import equinox as eqx, jax
+      >>> batch, held_out = jax.random.uniform(jax.random.key(0), (2, 500, 8))
+      >>> softmin, state = eqx.nn.make_with_state(SoftMin)()
+      >>> values, state = softmin(batch, state)
+      >>> calibration, state = softmin.calibrate(held_out, state)
+      >>> values, state = eqx.nn.inference_mode(softmin)(batch, state)
+      >>> softmin.kind(state)
+      'certified'
+    """
+
+    settings: layer.Settings = eqx.field(static=True)
+    index: eqx.nn.StateIndex
+    log_inv_temp: Array | None
+    inference: bool
+
+    def __init__(
+        self,
+        *,
+        rtol: float | None = None,
+        tol: float | None = None,
+        alpha: float | Fraction = 0.1,
+        inference: bool = False,
+        **options: Any,
+    ) -> None:
+        self.settings = layer.configure(rtol=rtol, tol=tol, alpha=alpha, **options)
+        self.index = eqx.nn.StateIndex(layer.init(self.settings))
+        self.log_inv_temp = layer.init_log_inv_temp(self.settings)
+        self.inference = inference
+
+    def __call__(
+        self,
+        costs: Values,
+        state: eqx.nn.State,
+        *,
+        weights: Values | None = None,
+        where: Values | None = None,
+        key: Array | None = None,
+        inference: bool | None = None,
+    ) -> tuple[Array, eqx.nn.State]:
+        """`layer.apply`. `inference` overrides the mode for this call, and `key` is ignored."""
+        frozen = self.inference if inference is None else inference
+        output, new = layer.apply(
+            self.settings,
+            state.get(self.index),
+            costs,
+            training=not frozen,
+            weights=weights,
+            where=where,
+            log_inv_temp=self.log_inv_temp,
+        )
+        return output, state if frozen else state.set(self.index, new)
+
+    def calibrate(
+        self,
+        costs: Values,
+        state: eqx.nn.State,
+        *,
+        weights: Values | None = None,
+        where: Values | None = None,
+        confidence: ArrayLike | None = None,
+    ) -> tuple[Calibration, eqx.nn.State]:
+        """`layer.calibrate` on held-out costs. The next call in training mode undoes it."""
+        result, new = layer.calibrate(
+            self.settings,
+            state.get(self.index),
+            costs,
+            weights=weights,
+            where=where,
+            confidence=confidence,
+        )
+        return result, state.set(self.index, new)
+
+    def coverage(
+        self,
+        costs: Values,
+        state: eqx.nn.State,
+        *,
+        weights: Values | None = None,
+        where: Values | None = None,
+    ) -> Array:
+        """`layer.coverage`."""
+        return layer.coverage(
+            self.settings,
+            state.get(self.index),
+            costs,
+            weights=weights,
+            where=where,
+            log_inv_temp=self.log_inv_temp,
+        )
+
+    def tolerance(
+        self,
+        costs: Values,
+        state: eqx.nn.State,
+        *,
+        weights: Values | None = None,
+        where: Values | None = None,
+    ) -> Array:
+        """`layer.tolerance`."""
+        own = state.get(self.index)
+        return layer.tolerance(self.settings, own, costs, weights=weights, where=where)
+
+    def inv_temp(self, state: eqx.nn.State) -> Array:
+        """`layer.inv_temp`."""
+        return layer.inv_temp(self.settings, state.get(self.index), self.log_inv_temp)
+
+    def kind(self, state: eqx.nn.State) -> Any:
+        """`layer.kind`."""
+        return layer.kind(self.settings, state.get(self.index))

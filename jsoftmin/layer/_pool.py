@@ -1,0 +1,96 @@
+"""Which mapped axes share a state, and a sample of their instances on which all replicas agree."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jsoftmin._arguments import Arguments
+from jsoftmin._candidates import Candidates
+from jsoftmin._rules import check_pool
+from jsoftmin._selection import axis_names
+from jsoftmin.layer._settings import Settings
+from jsoftmin.layer._state import State
+
+Axes = tuple[Hashable, ...]
+
+
+def pooled_axes(settings: Settings, state: State, given: Arguments) -> Axes:
+    """The mapped axes to pool over: those named, or those on which replicas would diverge."""
+    if settings.axis_name is not None:
+        return axis_names(check_pool(given.batch_shape, settings.axis_name))
+    manual = _manual_axes()
+    if manual and not _varying(lax.axis_index(manual[0])):
+        raise ValueError(
+            "Inside pmap, or shard_map with check_vma=False, the layer cannot tell whether the "
+            f"devices along {manual} share its state. Give it axis_name= the data-parallel axis, "
+            "or axis_name=() to keep the devices apart."
+        )
+    return tuple(x for x in manual if x in _varying(given) - _varying((state, settings)))
+
+
+def gather_vmapped(candidates: Candidates, axes: Axes) -> tuple[Candidates, Axes]:
+    """Turns the axes of a vmap into batch axes, which moves no data. Also returns the others."""
+    for name in reversed(axes):
+        if name not in _manual_axes():
+            candidates = jax.tree.map(lambda x, name=name: lax.all_gather(x, name), candidates)
+    return candidates, tuple(x for x in axes if x in _manual_axes())
+
+
+def sample(candidates: Candidates, most: int, seed: Array, axes: Axes) -> Candidates:
+    """Up to `most` instances of the pool, as a matrix that is the same on every device."""
+    batch = candidates.costs.shape[:-1]
+    local = math.prod(batch)
+    total = local * lax.axis_size(axes)
+    if total <= most and jax.typeof(candidates.costs).sharding.mesh.empty and not axes:
+        return jax.tree.map(
+            lambda x: jnp.broadcast_to(x, candidates.costs.shape).reshape(local, -1), candidates
+        )
+    chosen = jnp.arange(min(total, most), dtype=jnp.int32)
+    if total > most:  # One from each stretch, so that sorted and periodic batches are no exception.
+        starts = chosen * (total // most) + jnp.minimum(chosen, total % most)
+        lengths = total // most + (chosen < total % most)
+        offsets = scramble(chosen.astype(jnp.uint32) + scramble(seed)) % lengths.astype(jnp.uint32)
+        chosen = starts + offsets.astype(jnp.int32)
+    index = jnp.unravel_index(chosen % local, batch or (1,))
+
+    def take(x: Array) -> Array:
+        x = x if batch else x[None]
+        sharding = jax.typeof(x).sharding
+        everywhere = sharding.update(spec=PartitionSpec()) if any(sharding.spec) else None
+        rows = x.at[index].get(mode="clip", out_sharding=everywhere)
+        if not axes:
+            return rows
+        is_mine = (chosen // local == lax.axis_index(axes))[:, None]
+        return lax.psum(jnp.where(is_mine, rows, jnp.zeros_like(rows)), axes).astype(x.dtype)
+
+    return jax.tree.map(take, candidates)
+
+
+def lots(like: Array, axes: Axes) -> Array:
+    """A fixed pseudo-random number for each position in the pool."""
+    position = jnp.zeros_like(like, jnp.uint32)
+    if axes:
+        position += lax.axis_index(axes).astype(jnp.uint32)
+    for axis, length in enumerate(like.shape):
+        position = position * length + lax.broadcasted_iota(jnp.uint32, like.shape, axis)
+    return scramble(position + 1).astype(jnp.float32)
+
+
+def scramble(x: Array) -> Array:
+    """MurmurHash3's finaliser. It compiles and runs in a fraction of the time of `jax.random`."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _manual_axes() -> Axes:
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def _varying(tree: Any) -> set[Hashable]:
+    return {name for x in jax.tree.leaves(tree) for name in jax.typeof(x).mat.varying}

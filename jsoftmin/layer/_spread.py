@@ -1,0 +1,124 @@
+"""Spreads that sentinels cannot inflate, and tolerances that flat instances cannot shrink."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsoftmin import _checks
+from jsoftmin._candidates import Candidates, Tile
+from jsoftmin._criteria import get_criterion
+from jsoftmin._selection import AxisName, axis_names, count, kth_smallest
+from jsoftmin._statistics import spread
+from jsoftmin._threshold import solve_batch
+from jsoftmin.layer._settings import Settings
+
+_ERROR = get_criterion("error", normalize=True)
+
+# A gap alone does not make a sentinel: two heads that share a mode leave one too. So a sentinel is
+# also large in itself. Each pair is its least size, and its least ratio to every cheaper cost.
+_SENTINELS = ((5e5, 256.0), (5e3, 1e4))
+_HUGE, _GAP = _SENTINELS[1][0], _SENTINELS[0][1]
+_CLEAR_ONE_IN = 8  # With fewer clear instances than this, the suspects are the ordinary ones.
+
+# As shares of the typical spread.
+FLAT = 0.01
+FLOOR = 0.1
+_LOOSEST = 0.5
+
+
+class Spreads(NamedTuple):
+    """The spread of each instance, with the candidate axis kept.
+
+    Attributes:
+      size: The spread without sentinels; 0 for an empty instance, NaN for an invalid one.
+      is_suspect: Whether all costs but the best could be sentinels. Only the other instances can
+        tell that from an isolated minimum in large units.
+    """
+
+    size: Array
+    is_suspect: Array
+
+    @classmethod
+    def of(cls, candidates: Candidates) -> "Spreads":
+        """Measures a batch. Each result depends on its own instance alone."""
+        top, is_suspect, is_invalid = candidates.map(_ordinary_costs)
+        kept = ~(candidates.signed(candidates.costs) > top)
+        where = kept if candidates.where is None else kept & candidates.where
+        size = spread(dataclasses.replace(candidates, where=where))
+        return cls(jnp.where(is_invalid, jnp.nan, size), is_suspect)
+
+    def beside(self, typical: Array) -> Array:
+        """The sizes, with 0 for the suspects that dwarf a typical spread."""
+        return jnp.where(self.is_suspect & (self.size / _GAP > typical), 0, self.size)
+
+    def typical(self, axis_name: AxisName = None) -> Array:
+        """The median of the positive spreads that are not made of sentinels; 0 if there is none."""
+        counted = self.size > 0
+        clear = counted & ~self.is_suspect
+        trusted = count(clear, axis_name) * _CLEAR_ONE_IN >= count(counted, axis_name)
+        rough = _median(self.size, clear | (counted & ~trusted), axis_name)
+        return _median(self.size, self.beside(rough) > 0, axis_name)
+
+
+def tolerances(settings: Settings, size: Array, typical: Array) -> Array:
+    """The tolerance of each instance, from its `Spreads.beside` the typical spread."""
+    unit = jnp.where(typical == 0, 1, typical).astype(size.dtype)
+    size = jnp.where(size < FLAT * unit, unit, jnp.maximum(size, FLOOR * unit))
+    # Past the spread every threshold is 0: heads merge, and training never recovers.
+    tol = _LOOSEST * size
+    if settings.rtol is not None:
+        tol = jnp.minimum(tol, _positive(settings.rtol, size) * size)
+    elif settings.temperature != "per-instance":
+        tol = jnp.where(jnp.isnan(size), jnp.nan, _LOOSEST * unit)
+    if settings.tol is not None:
+        tol = jnp.minimum(tol, _positive(settings.tol, size))
+    return jnp.maximum(tol, _checks.least_tol(size.dtype))
+
+
+def thresholds(settings: Settings, candidates: Candidates, size: Array, typical: Array) -> Array:
+    """The threshold of each instance at its `tolerances`."""
+    return solve_batch(_ERROR, candidates, tolerances(settings, size, typical))
+
+
+def at_least_one_positive(quantile: Array, scores: Array, axis_name: AxisName = None) -> Array:
+    """`quantile`, or the least positive score if it is 0, as it can be for a large α."""
+    least = jnp.min(jnp.where(scores > 0, lax.stop_gradient(scores), jnp.inf), initial=jnp.inf)
+    return jnp.where(quantile == 0, lax.pmin(least, axis_names(axis_name)), quantile)
+
+
+def _positive(x: Array, like: Array) -> Array:
+    return jnp.where(x > 0, x, jnp.nan).astype(like.dtype)
+
+
+def _median(values: Array, counted: Array, axis_name: AxisName) -> Array:
+    n = count(counted, axis_name)
+    fixed = lax.stop_gradient(jnp.where(counted, values, jnp.inf))
+    median = kth_smallest(fixed, n // 2 + 1, axis_name)
+    chosen = counted & (fixed == median)
+    moves = lax.psum(jnp.sum(jnp.where(chosen, values - fixed, 0)), axis_names(axis_name))
+    ties = jnp.maximum(count(chosen, axis_name), 1).astype(values.dtype)
+    return jnp.where(n > 0, median, 0) + moves / ties
+
+
+def _ordinary_costs(tile: Tile) -> tuple[Array, Array, Array]:
+    """The worst cost below the first sentinel, and whether a row is suspect or invalid."""
+    signed = tile.candidates.signed
+    costs, best = tile.if_present(signed(tile.candidates.costs), jnp.inf), signed(tile.best)
+    runner_up = tile.layout.min(jnp.where(costs > best, costs, jnp.inf))
+
+    def ceiling(top: Array) -> Array:
+        level = jnp.maximum(jnp.abs(best), jnp.abs(top))
+        return jnp.minimum(*(jnp.maximum(size, ratio * level) for size, ratio in _SENTINELS))
+
+    def climb(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        top = tile.layout.max(jnp.where(costs < ceiling(last[0]), costs, -jnp.inf))
+        return jnp.maximum(top, last[0]), last[0]
+
+    start = jnp.where(runner_up < jnp.inf, runner_up, best)
+    top, _ = lax.while_loop(
+        lambda last: jnp.any(last[0] > last[1]), climb, (start, jnp.full_like(start, -jnp.inf))
+    )
+    is_suspect = (runner_up >= ceiling(best)) | (best >= _HUGE)
+    return top, is_suspect, tile.is_invalid(tile.sum(tile.excess))
