@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         print(options.run(options))
     except (ImportError, MemoryError, OSError, OverflowError, ValueError) as error:
-        cause = str(error).replace("max_candidates", "--max-candidates") or "out of memory"
+        cause = str(error).replace("max_candidates ", "--max-candidates ") or "out of memory"
         parser.exit(1, " ".join(f"jsoftmin: {cause}".splitlines()) + "\n")
     except KeyboardInterrupt:
         parser.exit(130)

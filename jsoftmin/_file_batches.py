@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,9 @@ from jsoftmin.batches import Batch, PartialCalibration
 from jsoftmin.batches._blocks import split_shape
 from jsoftmin.batches._partial import progress_bar
 from jsoftmin.batches._scores import working_type
+
+# One map is used for a stretch of this many bytes, or for this many strips that lie far apart.
+_MAP_BYTES, _STRIPS = 2**26, 32
 
 
 def add_files(
@@ -68,10 +70,23 @@ class _Windows:
         self.shape, self.strides, self.dtype = array.shape, array.strides, dtype
         self._mapped, self._axis, self._maximize = mapped, axis, maximize
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        costs = _without_offset(np.asarray(self._mapped())[index], self._axis, self._maximize)
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        costs = _without_offset(self._read(index), self._axis, self._maximize)
         # A type wider than float64 is left for the core to narrow, which checks for overflow.
         return costs.astype(np.promote_types(costs.dtype, self.dtype), copy=False)
+
+    def _read(self, index: tuple[slice, ...]) -> np.ndarray:
+        window = np.asarray(self._mapped())[index]
+        slowest = int(np.argmax(np.multiply(self.strides, np.greater(self.shape, 1))))
+        step = max(_STRIPS, _MAP_BYTES // self.strides[slowest])
+        if window.shape[slowest] <= step:
+            return window
+        # The kernel may map megabytes round each page touched, so scattered strips share few maps.
+        copy = np.empty_like(window)
+        for start in range(0, window.shape[slowest], step):
+            part = (slice(None),) * slowest + (slice(start, start + step),)
+            copy[part] = self._mapped()[index][part]
+        return copy
 
 
 def _without_offset(costs: np.ndarray, axis: int, maximize: bool) -> np.ndarray:

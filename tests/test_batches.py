@@ -320,13 +320,14 @@ def test_counts_are_exact_past_2_to_the_24_in_few_bytes():
     tracemalloc.start()
     try:
         partial.add(np.broadcast_to(np.float32(0), (flat - 2**19, 2)))
+        tracemalloc.reset_peak()  # NumPy 2.5 counts an array twice while it is resized in place.
         result = partial.finish(Fraction(8, flat + 21))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert (int(result.num_instances), int(result.rank)) == (flat + 20, flat + 13)
     assert_allclose(result.inv_temp, np.sort(oracle.thresholds(few, TOL))[12], 1e-4)
-    assert 4 * flat < peak < 7 * flat
+    assert 4 * flat < peak < 5 * flat
 
 
 def test_too_many_instances_are_refused_unread():
