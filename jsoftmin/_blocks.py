@@ -4,6 +4,7 @@ The function is ``function(rows, shared)``. It treats rows independently and ret
 one entry a row. A leaf of `rows` has the leading length of the first, or 1 if all rows share it.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jsoftmin._autodiff import partial_jvp
+from jsoftmin._schedule import _or_zeros
 
 T = TypeVar("T")
 
@@ -69,10 +73,11 @@ def on_shards(function: Callable[[Any, Any], T], rows: Any, shared: Any) -> T:
     names = next((spec for spec in specs if spec is not None), ())
     names = names if isinstance(names, tuple) else (names,)
 
+    def sharding(*spec: Any) -> Any:
+        return jax.NamedSharding(mesh, jax.P(*spec)) if mesh.explicit_axes else None
+
     def place(x: Array, *spec: Any) -> Array:
-        if not mesh.explicit_axes:
-            return x
-        return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*spec)))
+        return jax.sharding.reshard(x, sharding(*spec)) if mesh.explicit_axes else x
 
     rows = jax.tree.map(lambda x: place(x) if _is_common(x) else place(x, names or None), rows)
     shared = jax.tree.map(place, shared)
@@ -84,13 +89,44 @@ def on_shards(function: Callable[[Any, Any], T], rows: Any, shared: Any) -> T:
 
     def copies(x: Array) -> Array:
         # Each shard sums the gradient of its own copy, and they communicate once, at the end.
-        return place(jnp.broadcast_to(x, (shards, *jnp.shape(x))), names or None)
+        return jnp.broadcast_to(x, (shards, *x.shape), out_sharding=sharding(names or None))
 
     def deal(x: Array) -> Array:
         return copies(x) if _is_common(x) else x.reshape(shards, count // shards, *x.shape[1:])
 
     results = jax.vmap(function)(jax.tree.map(deal, rows), jax.tree.map(copies, shared))
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
+
+
+def in_two_passes(
+    fast: Callable[..., Array], formula: Callable[..., Array], *arguments: Any
+) -> Array:
+    """The value of `fast`, with the derivatives of an equal `formula` that runs in blocks.
+
+    This is `evaluated_by`, but for its checkpoint policy, which would store every block.
+    """
+    function = functools.partial(_in_two_passes, fast, formula)
+    return jax.checkpoint(function, prevent_cse=False)(arguments)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _in_two_passes(fast: Callable[..., Array], _: Any, arguments: tuple[Any, ...]) -> Array:
+    return fast(*arguments)
+
+
+@functools.partial(_in_two_passes.defjvp, symbolic_zeros=True)
+def _in_two_passes_jvp(fast: Any, formula: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    _, tangent = partial_jvp(formula, primals[0], tangents[0])
+    return in_two_passes(fast, formula, *primals[0]), tangent
+
+
+def stored(function: Callable[[], Array]) -> Array:
+    """The result, computed once. XLA would recompute it for each use, and round each its own way."""
+    # A CPU ignores the barrier when it fuses, but stores the result of a branch.
+    always = lax.platform_dependent(
+        cpu=lambda: lax.optimization_barrier(jnp.array(True)), default=lambda: jnp.array(True)
+    )
+    return lax.optimization_barrier(_or_zeros(always, function))
 
 
 @jax.custom_batching.custom_vmap
@@ -108,6 +144,11 @@ def _anywhere_in_batch(size: int, batched: Any, flags: Array) -> tuple[Array, bo
 def varying_axes(x: Any) -> frozenset[Any]:
     """The axes of an enclosing `shard_map` along which `x` may differ."""
     return jax.typeof(x).manual_axis_type.varying
+
+
+def varying_along(axes: frozenset[Any], tree: T) -> T:
+    """Lets every leaf differ along these axes of an enclosing `shard_map`."""
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying_axes(x)), to="varying"), tree)
 
 
 def _length(rows: Any) -> int:

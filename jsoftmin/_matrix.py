@@ -12,8 +12,7 @@ from jax import Array, lax
 
 from jsoftmin import _checks
 from jsoftmin._arguments import Arguments, _check_weights
-from jsoftmin._autodiff import keep_rule, partial_jvp
-from jsoftmin._blocks import anywhere, in_blocks, on_shards, only_at, varying_axes
+from jsoftmin._blocks import anywhere, in_blocks, in_two_passes, on_shards, only_at, stored, varying_along, varying_axes
 from jsoftmin._candidates import Candidates, with_rank
 from jsoftmin._checks import Values
 from jsoftmin._program import Footprint, Program, trace
@@ -35,8 +34,8 @@ _FUSED_NUMBERS = 16  # A cost with more intermediate numbers than this gets smal
 class _Function:
     """A function of a pair of points, with the values that it closes over."""
 
-    constants: list[Array]
     program: Program = dataclasses.field(metadata={"static": True})
+    constants: list[Array]
 
     def table(self, x: Any, y: Any, y_axis: int | None = None, **options: Any) -> Array:
         """Its value at every pair. With ``y_axis=0`` each row has candidates of its own."""
@@ -65,7 +64,7 @@ class Matrix:
     @property
     def dtype(self) -> np.dtype:
         """The type of the costs. Integers take JAX's default float type."""
-        dtype = self.cost.program.dtype
+        dtype = self.cost.program.result_type.dtype
         floating = jnp.issubdtype(dtype, jnp.floating)
         return dtype if floating else jax.dtypes.canonicalize_dtype(float)
 
@@ -151,12 +150,43 @@ class Matrix:
     ) -> Candidates:
         if where_fn is not None:
             where = lax.stop_gradient(where_fn).table(*lax.stop_gradient((x, y)))
-        if differentiable:
-            fixed = lax.stop_gradient((weights, where))
-            costs = keep_rule(functools.partial(_costs, self.maximize, self._masks_columns), (cost, x, y), *fixed)
-        else:
-            costs = cost.table(x, y)
+        costs = stored(lambda: _Function.table(*lax.stop_gradient((cost, x, y))))
+        if differentiable and self.shape[0] != 0 and jnp.issubdtype(costs.dtype, jnp.floating):
+            costs = self._with_derivatives(costs, (cost, x, y), lax.stop_gradient(weights), where)
         return Arguments(costs.astype(self.dtype), weights, where, 1, self.maximize).candidates()
+
+    def _with_derivatives(
+        self, costs: Array, inputs: Any, weights: Array | None, where: Array | None
+    ) -> Array:
+        """Gives a block's costs their derivatives, but none from a pair that cannot be chosen.
+
+        The core gives such a pair a cotangent of 0, which cost_fn may multiply by inf or NaN.
+        """
+        never = -jnp.inf if self.maximize else jnp.inf
+
+        def plain(inputs: Any, *_: Any) -> Array:
+            return _Function.table(*inputs)
+
+        def guarded(inputs: Any, weights: Array | None, where: Array | None) -> Array:
+            costs = plain(lax.stop_gradient(inputs))  # Cheaper than copying them into the branch.
+            live = costs != never
+            if weights is not None:
+                live &= (weights != 0) | jnp.isfinite(costs)
+            cost, x, y = inputs
+            return _live_costs(cost, x, y, live if where is None else live & where)
+
+        def formula(_: Array, needs_guard: Array, *arguments: Any) -> Array:
+            # Without the checkpoints, a branch would store all its intermediate arrays.
+            branches = [jax.checkpoint(f, prevent_cse=False) for f in (plain, guarded)]
+            return lax.switch(needs_guard.astype(jnp.int32), branches, *arguments)
+
+        has_dead = ~jnp.isfinite(jnp.sum(costs, 1, _checks.working_dtype(costs.dtype)))
+        if where is not None:
+            has_dead |= ~(jnp.any if self._masks_columns else jnp.all)(where, 1)
+        needs_guard = found = anywhere(has_dead)
+        if self.cost.program.footprint.y <= _FUSED_NUMBERS:  # On an accelerator it beats a branch.
+            needs_guard = lax.platform_dependent(cpu=lambda: found, default=lambda: jnp.array(True))
+        return in_two_passes(lambda x, *_: x, formula, costs, needs_guard, inputs, weights, where)
 
 
 def check_matrix(
@@ -170,26 +200,42 @@ def check_matrix(
 ) -> Matrix:
     """Checks the arguments that every function of a lazy matrix takes."""
     x, y = _check_points("x", x), _check_points("y", y)
-
-    def traced(name: str, function: Any) -> _Function:
-        program, constants = trace(name, function, x, y)
-        return _Function(constants, program)
-
-    cost, where_fn = traced("cost_fn", cost_fn), None
-    if jnp.issubdtype(cost.program.dtype, jnp.complexfloating):
-        raise TypeError(f"cost_fn must return a real number, got {cost.program.dtype}.")
-    matrix = Matrix(jax.tree.leaves(x), jax.tree.leaves(y), cost, None, None, None, bool(maximize))
+    where_fn, where = (where, None) if callable(where) else (None, where)
+    matrix = _traced(cost_fn, where_fn, x, y, bool(maximize), _all_axes((x, y, weights, where)))
     if matrix.shape[1] == 0:
         raise ValueError("y has no candidates. Give at least one; it may be masked with `where`.")
-    if callable(where):
-        where_fn, where = traced("where", where), None
-        if where_fn.program.dtype != bool:
-            raise TypeError(f"where must return a Boolean, got {where_fn.program.dtype}.")
     mask = _checks.check_mask(where, matrix.shape, "the cost matrix")
     if weights is not None and not normalize:
         raise ValueError("normalize=False has no prior, so it takes no weights. Drop one of them.")
     prior = None if weights is None else _check_weights(weights, matrix.outline.costs, 1, mask)
-    return dataclasses.replace(matrix, weights=prior, where=mask, where_fn=where_fn)
+    return dataclasses.replace(matrix, weights=prior, where=mask)
+
+
+def _traced(
+    cost_fn: PairFunction,
+    where_fn: PairFunction | None,
+    x: Any,
+    y: Any,
+    maximize: bool,
+    axes: frozenset[Any],
+) -> Matrix:
+    """Inside `shard_map` a program fits only the types it was traced for, so all vary alike."""
+    x, y = varying_along(axes, (x, y))
+    cost = _Function(*trace("cost_fn", cost_fn, x, y))
+    mask = None if where_fn is None else _Function(*trace("where", where_fn, x, y))
+    types = [f.program.result_type for f in (cost, mask) if f is not None]
+    if jnp.issubdtype(types[0].dtype, jnp.complexfloating):
+        raise TypeError(f"cost_fn must return a real number, got {types[0].dtype}.")
+    if mask is not None and types[1].dtype != bool:
+        raise TypeError(f"where must return a Boolean, got {types[1].dtype}. Compare the result.")
+    found = axes.union(*(kind.manual_axis_type.varying for kind in types))
+    if found != axes:
+        return _traced(cost_fn, where_fn, x, y, maximize, found)
+    return Matrix(jax.tree.leaves(x), jax.tree.leaves(y), cost, None, None, mask, maximize)
+
+
+def _all_axes(tree: Any) -> frozenset[Any]:
+    return frozenset().union(*map(varying_axes, filter(_checks.is_traced, jax.tree.leaves(tree))))
 
 
 def _check_points(name: str, points: Any) -> Any:
@@ -230,39 +276,6 @@ def _stand_in(points: Any, keep: Array) -> Any:
     """Replaces the points that are not kept with the first that is."""
     first = jnp.argmax(keep)
     return jax.tree.map(lambda x: _select(keep, x, lax.dynamic_index_in_dim(x, first)), points)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _costs(maximize: bool, has_stand_ins: bool, inputs: Any, weights: Array | None, where: Array | None) -> Array:
-    """A block's costs, with no derivative from the pairs that cannot be chosen."""
-    return _Function.table(*inputs)
-
-
-@functools.partial(_costs.defjvp, symbolic_zeros=True)
-def _costs_jvp(maximize: bool, has_stand_ins: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # The core gives such a pair a cotangent of 0, but cost_fn may multiply that by inf or NaN.
-    inputs, weights, where = primals
-    costs = keep_rule(functools.partial(_costs, maximize, has_stand_ins), *primals)
-    if not jnp.issubdtype(costs.dtype, jnp.floating):
-        return costs, np.zeros(costs.shape, jax.dtypes.float0)  # type: ignore[return-value]
-    known = lax.stop_gradient(costs)
-
-    def guarded(inputs: Any) -> Array:
-        live = known != (-jnp.inf if maximize else jnp.inf)
-        if weights is not None:
-            live &= (weights != 0) | jnp.isfinite(known)
-        return _live_costs(*inputs, live if where is None else live & where)
-
-    def derivative(table: Callable[[Any], Array]) -> Callable[[], Array]:
-        # Without the checkpoint, a branch would store all its intermediate arrays.
-        table = jax.checkpoint(table, prevent_cse=False)
-        return lambda: partial_jvp(table, (inputs,), (tangents[0],))[1]
-
-    has_dead = ~jnp.isfinite(jnp.sum(known, 1, _checks.working_dtype(costs.dtype)))
-    if where is not None:
-        has_dead |= ~(jnp.any if has_stand_ins else jnp.all)(where, 1)
-    plain = derivative(lambda inputs: _Function.table(*inputs))
-    return costs, lax.cond(anywhere(has_dead), derivative(guarded), plain)
 
 
 def _live_costs(cost: _Function, x: Any, y: Any, live: Array) -> Array:

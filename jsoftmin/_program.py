@@ -45,7 +45,7 @@ class Program:
     steps: tuple[_Step, ...] = dataclasses.field(compare=False, repr=False)
     constants: tuple[int, ...] = dataclasses.field(compare=False)
     result: Any = dataclasses.field(compare=False)
-    dtype: np.dtype = dataclasses.field(compare=False)
+    result_type: Any = dataclasses.field(compare=False)
     footprint: Footprint = dataclasses.field(compare=False)
 
     def __call__(
@@ -71,7 +71,7 @@ class Program:
             if step.primitive.name == "pvary":
                 results = [_unrolling.each(on_entry, result) for result in results]
             values.update(zip(step.results, results, strict=True))
-        return jnp.asarray(_unrolling.whole(read(self.result)), self.dtype)
+        return jnp.asarray(_unrolling.whole(read(self.result)), self.result_type.dtype)
 
 
 def trace(name: str, function: Any, x: Any, y: Any) -> tuple[Program, list[Any]]:
@@ -91,7 +91,7 @@ def trace(name: str, function: Any, x: Any, y: Any) -> tuple[Program, list[Any]]
     steps, num_x = tuple(recorder.steps), len(jax.tree.leaves(x))
     key = (num_x, *types), _signature([*map(_step_signature, steps), result])
     footprint = _footprint(steps, types[:num_x], types[num_x:])
-    program = Program(key, steps, tuple(recorder.constants), result, shape.dtype, footprint)
+    program = Program(key, steps, tuple(recorder.constants), result, closed.out_avals[0], footprint)
     constants = list(recorder.constants.values())
     if any(eqn.primitive.name in _CUSTOM_RULES for eqn, _ in _equations(closed)):
         rules = _derivative_signature(program, constants, *map(jax.tree.leaves, points))
@@ -236,7 +236,7 @@ def _derivative_signature(program: Program, constants: Any, x: Any, y: Any) -> H
         value, backward = jax.vjp(program, *arguments)
         return backward(value)
 
-    if not jnp.issubdtype(program.dtype, jnp.floating):
+    if not jnp.issubdtype(program.result_type.dtype, jnp.floating):
         return None
     try:
         return _signature(jax.make_jaxpr(pull_back)(constants, x, y))

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jsoftmin import _checks
-from jsoftmin._autodiff import evaluated_by
+from jsoftmin._blocks import in_two_passes
 from jsoftmin._calibration import Calibration, _shared, conclude
 from jsoftmin._candidates import Candidates, Tile
 from jsoftmin._checks import Values
@@ -183,7 +183,7 @@ def _softmin(matrix: Matrix, inv_temp: Array, normalize: bool) -> Array:
     def kernel(block: Candidates, inv_temp: Array) -> Array:
         return relax(block, block.per_instance(inv_temp), normalize=normalize).value
 
-    value = evaluated_by(
+    value = in_two_passes(
         lambda matrix, inv_temp: matrix.map(kernel, inv_temp),
         lambda matrix, inv_temp: matrix.map_with_derivatives(kernel, inv_temp),
         matrix,
@@ -202,7 +202,7 @@ def _as_root(block: Candidates, goal: Goal, roots: Array) -> Array:
 
 @jax.jit
 def _threshold(matrix: Matrix, goal: Goal) -> Array:
-    return evaluated_by(
+    return in_two_passes(
         lambda matrix, goal, roots: roots,
         lambda matrix, goal, roots: matrix.map_with_derivatives(_as_root, goal, roots),
         matrix,
@@ -227,7 +227,7 @@ def _calibrate(matrix: Matrix, goal: Goal, rule: Rule) -> tuple[Calibration, Arr
     moving = roots
     if matrix.shape[0] != 0:
         arguments = matrix, goal, roots, counted, lax.stop_gradient(rule)
-        moving = evaluated_by(lambda matrix, goal, roots, *_: roots, selected, *arguments)
+        moving = in_two_passes(lambda matrix, goal, roots, *_: roots, selected, *arguments)
     worst = _shared(goal.worst_case(matrix.outline), rule.axis_name)
     return conclude(goal.criterion, quantile(as_score(moving), counted, rule), worst), roots
 
