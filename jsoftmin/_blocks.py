@@ -18,6 +18,9 @@ from jsoftmin._schedule import _or_zeros
 
 T = TypeVar("T")
 
+# From this many columns, JAX 0.10's CPU backend sums them 30 times slower than it takes a product.
+_SLOW_COLUMNS = 2**14 if jax.__version_info__ < (0, 11) else math.inf
+
 
 def in_blocks(function: Callable[[Any, Any], T], rows: Any, shared: Any, size: int) -> T:
     """Runs about `size` rows at a time. The backward pass computes each block again."""
@@ -120,8 +123,24 @@ def _in_two_passes_jvp(fast: Any, formula: Any, primals: Any, tangents: Any) -> 
     return in_two_passes(fast, formula, *primals[0]), tangent
 
 
+def for_each_row(x: Array, count: int) -> Array:
+    """`count` copies of `x`, whose gradients are cheap to sum."""
+
+    def by_product() -> Array:
+        ones = jnp.ones(count, x.dtype)
+        return lax.dot_general(ones, x, (((), ()), ((), ())), lax.Precision.HIGHEST)
+
+    def by_broadcast() -> Array:
+        return jnp.broadcast_to(x, (count, *x.shape))
+
+    is_wide = isinstance(x.size, int) and x.size >= _SLOW_COLUMNS
+    if not (is_wide and jnp.issubdtype(x.dtype, jnp.floating)):
+        return by_broadcast()
+    return lax.platform_dependent(cpu=by_product, default=by_broadcast)
+
+
 def stored(function: Callable[[], Array]) -> Array:
-    """The result, computed once. XLA would recompute it for each use, and round each its own way."""
+    """The result, computed once. XLA would recompute it for each use, and round differently."""
     # A CPU ignores the barrier when it fuses, but stores the result of a branch.
     always = lax.platform_dependent(
         cpu=lambda: lax.optimization_barrier(jnp.array(True)), default=lambda: jnp.array(True)

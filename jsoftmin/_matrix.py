@@ -12,7 +12,17 @@ from jax import Array, lax
 
 from jsoftmin import _checks
 from jsoftmin._arguments import Arguments, _check_weights
-from jsoftmin._blocks import anywhere, in_blocks, in_two_passes, on_shards, only_at, stored, varying_along, varying_axes
+from jsoftmin._blocks import (
+    anywhere,
+    for_each_row,
+    in_blocks,
+    in_two_passes,
+    on_shards,
+    only_at,
+    stored,
+    varying_along,
+    varying_axes,
+)
 from jsoftmin._candidates import Candidates, with_rank
 from jsoftmin._checks import Values
 from jsoftmin._program import Footprint, Program, trace
@@ -25,7 +35,7 @@ PairFunction: TypeAlias = Callable[[Any, Any], Any]
 # The pairs in a block: on a CPU, and on an accelerator or a mesh. A derivative holds several
 # arrays of that size where a value holds one, and on a CPU they must stay in cache together.
 _VALUE_PAIRS = 2**21, 2**24
-_DERIVATIVE_PAIRS = 2**19, 2**22
+_DERIVATIVE_PAIRS = 2**19, 2**23
 _FUSED_NUMBERS = 16  # A cost with more intermediate numbers than this gets smaller blocks.
 
 
@@ -39,7 +49,10 @@ class _Function:
 
     def table(self, x: Any, y: Any, y_axis: int | None = None, **options: Any) -> Array:
         """Its value at every pair. With ``y_axis=0`` each row has candidates of its own."""
-        pair = functools.partial(self.program, self.constants, **options)
+
+        def pair(a: Any, b: Any) -> Array:
+            return self.program(self.constants, a, b, **options)
+
         return jax.vmap(jax.vmap(pair, (None, 0)), (0, y_axis))(x, y)
 
 
@@ -162,13 +175,18 @@ class Matrix:
 
         The core gives such a pair a cotangent of 0, which cost_fn may multiply by inf or NaN.
         """
-        never = -jnp.inf if self.maximize else jnp.inf
+        never, count = -jnp.inf if self.maximize else jnp.inf, costs.shape[0]
 
         def plain(inputs: Any, *_: Any) -> Array:
-            return _Function.table(*inputs)
+            cost, x, y = inputs
+            footprint = cost.program.footprint
+            if footprint.y > max(footprint.pair, _FUSED_NUMBERS):  # The rows share work on y.
+                return cost.table(x, y)
+            return cost.table(x, jax.tree.map(lambda a: for_each_row(a, count), y), 0)
 
         def guarded(inputs: Any, weights: Array | None, where: Array | None) -> Array:
-            costs = plain(lax.stop_gradient(inputs))  # Cheaper than copying them into the branch.
+            # Computing the costs again is cheaper than copying them into the branch.
+            costs = _Function.table(*lax.stop_gradient(inputs))
             live = costs != never
             if weights is not None:
                 live &= (weights != 0) | jnp.isfinite(costs)
@@ -287,8 +305,9 @@ def _live_costs(cost: _Function, x: Any, y: Any, live: Array) -> Array:
     def on_block(rows: Any, shared: Any) -> Array:
         (live, partners, x), (cost, y, any_live) = rows, shared
 
-        def candidates(live: Array, partner: Array) -> Any:
-            return jax.tree.map(lambda a: _select(live, a, lax.dynamic_index_in_dim(a, partner)), y)
+        def candidates(leaf: Array) -> Array:
+            others = jax.vmap(functools.partial(lax.dynamic_index_in_dim, leaf))(partners)
+            return _select(live, for_each_row(leaf, live.shape[0]), others)
 
         def if_any_live(value: Any) -> Any:
             is_float = jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
@@ -296,7 +315,7 @@ def _live_costs(cost: _Function, x: Any, y: Any, live: Array) -> Array:
                 return value
             return jnp.where(any_live, value, lax.stop_gradient(value))
 
-        costs = cost.table(x, jax.vmap(candidates)(live, partners), 0, on_entry=if_any_live)
+        costs = cost.table(x, jax.tree.map(candidates, y), 0, on_entry=if_any_live)
         return jnp.where(live, costs, 0)
 
     footprint = cost.program.footprint

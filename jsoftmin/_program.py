@@ -147,8 +147,9 @@ class _Recorder:
 
     def as_data(self, operand: Any) -> Any:
         """Makes a literal float a constant, so that a new value compiles nothing."""
-        if isinstance(operand, Literal) and jnp.issubdtype(operand.aval.dtype, jnp.floating):
-            return self.constant(np.asarray(operand.val, operand.aval.dtype))
+        kind: Any = operand.aval if isinstance(operand, Literal) else None
+        if kind is not None and jnp.issubdtype(kind.dtype, jnp.floating):
+            return self.constant(np.asarray(operand.val, kind.dtype))
         return operand
 
 

@@ -135,7 +135,8 @@ def _map(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
 def _fold(combine: Callable[[Any, Any], Any], x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     x = np.moveaxis(x, axes, range(-len(axes), 0))
     kept = x.shape[: x.ndim - len(axes)]
-    return _tabulate(kept, lambda index: functools.reduce(combine, x[(*index, ...)].flat))
+    x = x.reshape(*kept, -1)
+    return _tabulate(kept, lambda index: functools.reduce(combine, x[index]))
 
 
 def _contract(numbers: Any, dtype: Any, a: np.ndarray, b: np.ndarray) -> np.ndarray:

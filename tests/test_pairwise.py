@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
-from jsoftmin import _matrix, _program, _unrolling, pairwise
+from jsoftmin import _blocks, _matrix, _program, _unrolling, pairwise
 from tests import oracle
 
 N, M = 11, 7
@@ -150,6 +150,32 @@ def test_dead_pairs_reach_no_gradient(rng):
     assert_array_equal(by_points[~real], 0)
 
 
+def test_an_infinite_wide_cost_and_a_weightless_nan(rng):
+    x, y = rng.random((N, 20), np.float32), rng.random((M, 20), np.float32)
+    gates, weights = np.arange(M, dtype=np.float32), np.arange(M)[::-1]
+    y[-1] = np.nan
+
+    def total(x, y, power):
+        def value(a, b):
+            return a @ b[0] + power * jnp.log(b[1])
+
+        return jsm.pairwise_softmin(value, x, (y, gates), 1.0, weights=weights, maximize=True).sum()
+
+    with jax.checking_leaks():
+        by_x, by_y, by_power = jax.jit(jax.grad(total, (0, 1, 2)))(x, y, 1.0)
+    p = gibbs(-x @ y[1:-1].T, 1.0, (weights * gates)[1:-1])
+    assert_close((by_x, by_y[1:-1]), (p @ y[1:-1], p.T @ x))
+    assert_close(by_power, (p @ np.log(gates[1:-1])).sum())
+    assert_array_equal(by_y[:: M - 1], 0)
+
+
+def test_an_empty_sample(rng):
+    x, y = clouds(rng, n=0)
+    result = pairwise.calibrate(squared, x, y, 0.05)
+    assert (result.is_fallback, result.num_instances) == (True, 0)
+    assert_array_equal(jax.grad(lambda y: jsm.pairwise_softmin(squared, x, y, 1.0).sum())(y), 0)
+
+
 def test_vmap_over_padded_clouds(rng):
     x, y = clouds(rng)
     where = np.arange(M) >= np.array([[2], [M]])  # The second cloud is empty.
@@ -187,9 +213,15 @@ def test_thresholds_are_on_the_safe_side(dtype, rng):
     assert_allclose(oracle.floats(errors), tol, 1e-4 if dtype is np.float32 else 1e-12)
 
 
-def test_threshold_gradient(rng):
+def test_threshold_gradient(rng, monkeypatch):
+    monkeypatch.setattr(_blocks, "_SLOW_COLUMNS", M)
     x, y = clouds(rng)
-    found = jax.jit(jax.grad(lambda xy: pairwise.threshold(squared, *xy, 0.05).sum()))((x, y))
+    gradient = jax.jit(jax.grad(lambda xy: pairwise.threshold(squared, *xy, 0.05).sum()))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = gradient((x, y))
+        products = re.findall(r"dot_general.*", gradient.lower((x, y)).as_text())
+    assert products
+    assert all("[HIGHEST, HIGHEST]" in product for product in products)
     by_costs = threshold_by_costs(table(x, y), oracle.thresholds(table(x, y), 0.05))
     assert_close(found, pulled_back(by_costs, x, y), 1e-3)
 
