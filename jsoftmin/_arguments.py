@@ -54,7 +54,8 @@ class Arguments:
         if weights is not None:
             weights = arrange(along_axis(weights, self.axis, self.costs.ndim)).astype(dtype)
         where = None if self.where is None else arrange(self.where)
-        return Candidates(arrange(self.costs).astype(dtype), weights, where, self.maximize)
+        origin = self.axis - self.costs.ndim
+        return Candidates(arrange(self.costs).astype(dtype), weights, where, self.maximize, origin)
 
     def check_inv_temp(self, inv_temp: Values) -> Array:
         """Checks an inverse temperature for these costs."""

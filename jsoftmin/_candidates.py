@@ -20,14 +20,16 @@ class Candidates:
     """A batch of instances: arrays of one rank, with the candidates on the last axis.
 
     The mask, prior and sign stay unapplied, so that they cost no copy of the whole batch.
+    `origin` is the axis that they came from, counted from the end. It affects only the speed.
     """
 
     costs: Array
     weights: Array | None
     where: Array | None
     maximize: bool = dataclasses.field(metadata={"static": True})
+    origin: int = dataclasses.field(default=-1, metadata={"static": True})
 
-    def signed(self, x: Array) -> Array:
+    def signed(self, x: Any) -> Any:
         """Converts between the user's orientation and the one in which smaller is better."""
         return -x if self.maximize else x
 
@@ -41,6 +43,7 @@ class Candidates:
             lambda layout, rows, *rest: kernel(Tile(rows, layout), *rest),
             *lax.stop_gradient((self, *per_instance)),
             work=self.with_prior(work),
+            origin=self.origin,
         )
 
     def finite_only(self) -> "Candidates":
@@ -53,7 +56,8 @@ class Candidates:
     def with_prior(self, work: Work) -> Work:
         """A kernel's work once the prior and the mask, which need temporaries, are applied."""
         is_uniform = self.weights is None and self.where is None
-        return work if is_uniform or work == "iterates" else "stores"
+        filling: dict[Work, Work] = {"streams": "fills", "writes": "stores"}
+        return work if is_uniform else filling.get(work, work)
 
 
 class Tile:
@@ -77,7 +81,7 @@ class Tile:
         """The prior up to a factor for each row; None if uniform, NaN if invalid."""
         weights, where = self.candidates.weights, self.candidates.where
         if weights is None:
-            return None if where is None else where.astype(self.dtype)
+            return None if where is None else jnp.where(where, jnp.ones((), self.dtype), 0)
         weights = jnp.where((weights >= 0) & (weights < jnp.inf), weights, jnp.nan)
         if where is not None:
             weights = jnp.where(where, weights, 0)
@@ -122,13 +126,27 @@ class Tile:
         """The excess costs δ; 0 for an absent candidate."""
         return self.if_present(self.gap, 0)
 
+    def filled(self) -> "Tile":
+        """This tile with the worst cost written over the absent candidates, whose gap is then inf.
+
+        Sums of exp(−λ·gap) need no select after that, so on a CPU they fuse.
+        """
+        if self.mass is None:
+            return self
+        costs = self.if_present(self.candidates.costs, self.candidates.signed(jnp.inf))
+        best = (self.layout.max if self.candidates.maximize else self.layout.min)(costs)
+        return Tile(dataclasses.replace(self.candidates, costs=costs), self.layout, best)
+
     def finite_only(self) -> "Tile":
         """This tile without its candidates of cost +inf."""
         return Tile(self.candidates.finite_only(), self.layout, self.best)
 
     def if_present(self, x: Array, otherwise: float) -> Array:
         """`x` at the present candidates."""
-        return x if self.mass is None else jnp.where(self.mass > 0, x, otherwise)
+        present = self.candidates.where
+        if self.candidates.weights is not None and self.mass is not None:
+            present = self.mass > 0
+        return x if present is None else jnp.where(present, x, otherwise)
 
     def weighted(self, x: Array) -> Array:
         """`x` times the mass."""

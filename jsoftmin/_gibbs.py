@@ -205,21 +205,23 @@ def _relax_jvp(
         )
         # A threshold multiplies this one by about λ², so it stops sooner.
         d_error.append(tile.layout.sum(gibbs.capped(slope, gibbs.ceiling**0.5) * d_weights))
+    d_log_partition = tile.layout.sum(_add(d_terms))
+    d_p = _add(d_terms) - p * d_log_partition
     if is_moving(d_costs):
-        d_value.append(gibbs.expect(d_costs))
+        d_costs = jnp.where(gibbs.finite, d_costs, 0)
+        d_value.append(tile.layout.sum(p * d_costs))
         by_costs = in_tiles(Gibbs.error_by_costs, *primals, normalize)
-        d_above = tile.layout.sum(by_costs * jnp.where(gibbs.finite, d_costs, 0))
-        d_error.append(candidates.signed(side * d_above))
-        if with_weights:
-            d_terms.append(-gibbs.rate * p * _excess_tangent(tile, d_costs))
+        d_above = candidates.signed(tile.layout.sum(by_costs * d_costs))
+        d_error.append(side * d_above)
+        d_log_partition -= gibbs.rate * d_above
+        # Centring twice removes the rounding of the first, which swamps 1 − p where p is near 1.
+        centred = d_costs - d_value[-1]
+        d_p -= candidates.signed(gibbs.rate) * p * (centred - tile.layout.sum(p * centred))
 
     tangent = Relaxation(_add(d_value), _add(d_error), zero)
     if not with_weights:
         return Relaxation(*result[:3]), tangent
-    d_log_partition = tile.layout.sum(_add(d_terms))
-    return result, tangent._replace(
-        partition=result.partition * d_log_partition, weights=_add(d_terms) - p * d_log_partition
-    )
+    return result, tangent._replace(partition=result.partition * d_log_partition, weights=d_p)
 
 
 def _add(terms: list[Array]) -> Array:

@@ -1,5 +1,6 @@
 """The threshold of conformal rank: by solving every instance, or only those that could be it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -15,10 +16,11 @@ from jsoftmin._compaction import locator
 from jsoftmin._conformal import Level, rank_at
 from jsoftmin._criteria import Criterion
 from jsoftmin._grouping import first_true
-from jsoftmin._schedule import Work, batch_rows, flatten_rows, per_platform, take_rows
+from jsoftmin._schedule import Work, per_platform
 from jsoftmin._selection import count, kth_by_counting, kth_smallest, order_key
 from jsoftmin._solver import snap
 from jsoftmin._threshold import solve_tile
+from jsoftmin._tiling import batch_rows, flatten_rows, take_rows
 
 _PRUNE_FROM_ELEMENTS = 2**18
 _PRUNE_FROM_ROWS = 32
@@ -102,7 +104,8 @@ def _solve_few(
     batch = batch_rows(size // _BATCH_SHARE, shape[-1])
 
     def solve_at(indices: Array) -> Array:
-        scores = _scores(criterion, *take_rows((candidates, tol), indices), "stores")[:, 0]
+        picked, own_tol = take_rows((candidates, tol), indices)
+        scores = _scores(criterion, dataclasses.replace(picked, origin=-1), own_tol, "stores")[:, 0]
         # Under a mask a row's own worst case may round to just above the common one.
         return jnp.where((worst < scores) & (scores < jnp.inf), worst, scores)
 

@@ -48,54 +48,64 @@ def relax_tile(
     The first pass has no guards, since a select would stop XLA's CPU backend from fusing the
     exponentials into their sum. Every special case shows in its result instead.
     """
+    tile = tile.filled()
+    # Off the CPU both passes always run, and share their terms.
+    is_bare = tile.layout.on_cpu and not with_weights
+    exponent = -inv_temp * tile.gap if is_bare else _exponent(tile, inv_temp)
     if normalize and not with_weights and _is_short(tile):
-        log_ratio = _log_ratio_near_one(tile, _rate(tile, inv_temp), normalize)
+        log_ratio = _log_ratio_near_one(tile, exponent, normalize)
         return _finish(tile, inv_temp, log_ratio, _underflow(tile), normalize)
 
-    terms = jnp.exp(-_rate(tile, inv_temp) * tile.excess)
-    if with_weights:
-        terms = jnp.where(_at_limit(inv_temp), _terms_at_limit(tile, inv_temp), terms)
-    partition = tile.sum(terms)
+    terms = jnp.exp(exponent)
+    partition = tile.layout.sum(terms) if tile.candidates.weights is None else tile.sum(terms)
     log_ratio = jnp.log(tile.total / partition if normalize else partition)
     least = _NEAR_ONE if tile.candidates.weights is None else 2 * _NEAR_ONE
     result = _finish(tile, inv_temp, log_ratio, least, normalize)
     if not with_weights:
         return result
-    partition = jnp.where(jnp.isnan(result.best), jnp.nan, jnp.where(tile.is_empty(), 1, partition))
-    return result._replace(partition=partition, weights=tile.weighted(terms))
+    # These owe nothing to the error, which is then never computed for the weights alone.
+    invalid = tile.is_invalid(partition) | ~(inv_temp >= 0)
+    return result._replace(
+        best=jnp.where(invalid, jnp.nan, tile.best),
+        partition=jnp.where(invalid, jnp.nan, jnp.where(tile.is_empty(), 1, partition)),
+        weights=terms if tile.candidates.weights is None else tile.weighted(terms),
+    )
 
 
 def _finish(
     tile: Tile, inv_temp: Array, log_ratio: Array, least: float, normalize: bool
 ) -> Relaxation:
     """From λ·error as the first pass found it, which is accurate from `least` up."""
-
-    def is_ordinary(tile: Tile, inv_temp: Array, log_ratio: Array) -> Array:
-        return (
-            (log_ratio >= least) & jnp.isfinite(tile.best) & (inv_temp > 0) & (inv_temp < jnp.inf)
-        )
+    is_accurate = (log_ratio >= least) & jnp.isfinite(tile.best)
+    if tile.candidates.where is not None:  # Masks often leave one candidate, or none.
+        is_exact = tile.is_empty()
+        if tile.candidates.weights is None:
+            is_exact |= tile.total == 1
+        is_exact &= ~jnp.isnan(log_ratio)
+        is_accurate, log_ratio = is_accurate | is_exact, jnp.where(is_exact, 0, log_ratio)
+    is_ordinary = is_accurate & (inv_temp > 0) & (inv_temp < jnp.inf)
 
     def with_error(tile: Tile, error: Array) -> Relaxation:
         value = tile.best + tile.candidates.signed(error if normalize else -error)
         return Relaxation(value, error, jnp.broadcast_to(tile.best, error.shape))
 
-    def plain(tile: Tile, inv_temp: Array, log_ratio: Array) -> Relaxation:
+    def plain(tile: Tile, inv_temp: Array, log_ratio: Array, _: Array) -> Relaxation:
         return with_error(tile, log_ratio / inv_temp)
 
-    def careful(tile: Tile, inv_temp: Array, log_ratio: Array) -> Relaxation:
+    def careful(tile: Tile, inv_temp: Array, log_ratio: Array, is_ordinary: Array) -> Relaxation:
         error, invalid = _special_error(tile, inv_temp, normalize)
-        error = jnp.where(is_ordinary(tile, inv_temp, log_ratio), log_ratio / inv_temp, error)
+        error = jnp.where(is_ordinary, log_ratio / inv_temp, error)
         return jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), with_error(tile, error))
 
-    special = ~is_ordinary(tile, inv_temp, log_ratio)
-    return tile.only_if(special, careful, inv_temp, log_ratio, otherwise=plain, work="streams")
+    found = inv_temp, log_ratio, is_ordinary
+    return tile.only_if(~is_ordinary, careful, *found, otherwise=plain, work="streams")
 
 
 def _special_error(tile: Tile, inv_temp: Array, normalize: bool) -> tuple[Array, Array]:
     """The error for Z near 1, λ at 0 or inf, or an empty instance; and which rows are invalid."""
     at_zero, rate = inv_temp == 0, jnp.where(_at_limit(inv_temp), 1, inv_temp)
     is_zero = tile.is_empty() | (inv_temp == jnp.inf)
-    log_ratio = _log_ratio_near_one(tile, rate, normalize)
+    log_ratio = _log_ratio_near_one(tile, _exponent(tile, inv_temp), normalize)
     if normalize:  # Where λδ underflows, the error is the mean excess.
         linear = (log_ratio < _underflow(tile)) & ~is_zero
         limit = tile.only_if(at_zero | linear, Tile.mean_excess)
@@ -107,13 +117,12 @@ def _special_error(tile: Tile, inv_temp: Array, normalize: bool) -> tuple[Array,
     return error, tile.is_invalid(log_ratio) | ~(inv_temp >= 0)
 
 
-def _log_ratio_near_one(tile: Tile, inv_temp: Array, normalize: bool) -> Array:
+def _log_ratio_near_one(tile: Tile, exponent: Array, normalize: bool) -> Array:
     """λ·error, from a sum that leaves out the 1."""
-    exponent = -inv_temp * tile.excess
     if normalize:
         return -jnp.log1p(jnp.maximum(tile.mean(_expm1(tile, exponent)), -1))
     # A sum this near 1 has a single minimiser, whose term the sign removes.
-    return jnp.log1p(tile.layout.dot(jnp.sign(tile.excess), jnp.exp(exponent)))
+    return jnp.log1p(tile.layout.dot(jnp.sign(tile.gap), jnp.exp(exponent)))
 
 
 def _expm1(tile: Tile, u: Array) -> Array:
@@ -136,11 +145,6 @@ def _at_limit(inv_temp: Array) -> Array:
     return (inv_temp == 0) | (inv_temp == jnp.inf)
 
 
-def _rate(tile: Tile, inv_temp: Array) -> Array:
-    """λ for the first pass. Off the CPU it is guarded as in the second, so the two share terms."""
-    return inv_temp if tile.layout.on_cpu else jnp.where(_at_limit(inv_temp), 1, inv_temp)
-
-
 def _is_short(tile: Tile) -> bool:
     known = isinstance(tile.length, int)  # It is symbolic under some exports.
     return known and tile.length <= _FEW_CANDIDATES and tile.candidates.weights is None
@@ -151,10 +155,14 @@ def _underflow(tile: Tile) -> float:
     return float(info.tiny / info.eps) * 1024
 
 
-def _terms_at_limit(tile: Tile, inv_temp: Array) -> Array:
-    """exp(−λδ) at λ = 0 or λ = inf, and NaN for NaN."""
-    kept = jnp.where(inv_temp == 0, tile.excess < jnp.inf, tile.excess == 0)
-    return jnp.where(jnp.isnan(tile.excess), jnp.nan, kept.astype(tile.dtype))
+def _exponent(tile: Tile, inv_temp: Array) -> Array:
+    """−λδ, with its limits at λ = 0 and λ = inf but no select."""
+    # Twice the most extreme factor takes every positive δ to its limit, and never meets 0·inf.
+    # The abs keeps XLA from multiplying the two factors first.
+    info = jnp.finfo(tile.dtype)
+    extreme = jnp.where(inv_temp == 0, info.tiny, info.max)
+    first, second = (jnp.where(_at_limit(inv_temp), extreme, x) for x in (inv_temp, 1))
+    return jnp.abs(first * tile.gap) * -second
 
 
 def _has_several_finite(tile: Tile) -> Array:

@@ -13,26 +13,36 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jsoftmin._compaction import locator
+from jsoftmin._tiling import (
+    BLOCK_ROWS,
+    TILE_ELEMENTS,
+    batch_rows,
+    flatten_rows,
+    in_order,
+    in_slices,
+    shape_of,
+    take_rows,
+    tile_step,
+)
 
 T = TypeVar("T")
 
 # What a kernel does with memory. It "streams" if it is a chain of arithmetic into one sum at a
-# time, "writes" if its one large array is its result, and "stores" if it has large temporaries.
-# One that "iterates" stores too, and honours `Layout.hasty`.
-Work: TypeAlias = Literal["streams", "writes", "stores", "iterates"]
+# time, and "fills" if it first overwrites some of its input. It "writes" if its one large array is
+# its result, and "stores" if it has large temporaries. One that "iterates" stores too, and honours
+# `Layout.hasty`.
+Work: TypeAlias = Literal["streams", "fills", "writes", "stores", "iterates"]
 
-TILE_ELEMENTS = 2**19  # A tile and its temporaries stay in cache, yet fill two threads.
-_BLOCK_ROWS = 128  # Rows that lie side by side in a transposed tile.
 # For each kind of work, the row length below which it pays to transpose. JAX 0.10 is slower to
-# broadcast along a short row.
-_SHORT_STREAM = 32 if jax.__version_info__ < (0, 11) else 14
-_SHORT_ROW = {"streams": _SHORT_STREAM, "writes": 33, "stores": 64, "iterates": 64}
+# broadcast along a short row, and to reduce many rows that lie side by side.
+_SHORT_STREAM, _WIDE = (32, 2**12) if jax.__version_info__ < (0, 11) else (14, math.inf)
+_SHORT_ROW = {"streams": _SHORT_STREAM, "fills": _SHORT_STREAM, "writes": 33}
 _HASTY_FROM_ROWS = 2**16  # Among this many short rows, a few take twice the usual steps.
 _UNROLLED_ROW = 12
+_NARROW = 16  # Fewer rows than this, side by side, do not fill a vector.
 _LONG_ROW = 2**15  # Above this, XLA's CPU sums use one thread unless they are windowed.
 _WINDOW = 2**10
 _FEW_ELEMENTS = 2**12  # Below this, XLA's CPU backend does not call its vector library.
@@ -58,19 +68,19 @@ class Layout:
 
     def min(self, x: Array) -> Array:
         """Row minimum. On a CPU it may skip a NaN."""
-        return _fold(jnp.minimum, x) if self.unrolled else jnp.min(x, self.axis, keepdims=True)
+        return self._fold(jnp.minimum, x) if self.unrolled else x.min(self.axis, keepdims=True)
 
     def max(self, x: Array) -> Array:
         """Row maximum. On a CPU it may skip a NaN."""
-        return _fold(jnp.maximum, x) if self.unrolled else jnp.max(x, self.axis, keepdims=True)
+        return self._fold(jnp.maximum, x) if self.unrolled else x.max(self.axis, keepdims=True)
 
     def sum(self, x: Array) -> Array:
         """Row sum."""
         if self.unrolled:
-            return _fold(jnp.add, x)
+            return self._fold(jnp.add, x)
         if not self.on_cpu or x.size < _FEW_ELEMENTS:
             return jnp.sum(x, self.axis, keepdims=True)
-        if x.shape[self.axis] > _LONG_ROW:
+        if self.axis == -1 and x.shape[-1] > _LONG_ROW:
             window = (1,) * (x.ndim - 1) + (_WINDOW,)
             padding = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _WINDOW)]
             x = _end_fusion(lax.reduce_window(x, 0.0, lax.add, window, window, padding))
@@ -94,8 +104,8 @@ class Layout:
             return kernel(self, *rows)
 
         def run() -> T:
-            if self.axis == -1 and work == "stores" and math.prod(_shape(rows)) > TILE_ELEMENTS:
-                return _in_tiles(kernel, rows, transpose=False)
+            if work != "streams" and math.prod(shape_of(rows)) > 2 * TILE_ELEMENTS:
+                return _on_cpu(kernel, rows, work, self.axis)
             return kernel(dataclasses.replace(self, stored=True), *rows)
 
         any_needed = jnp.max(needed.astype(jnp.float32), initial=0) > 0  # Floats reduce faster.
@@ -103,22 +113,35 @@ class Layout:
             return _or_zeros(any_needed, run)
         return lax.cond(any_needed, run, lambda: otherwise(self, *rows))
 
+    def _fold(self, combine: Callable[[Array, Array], Array], x: Array) -> Array:
+        columns = (lax.index_in_dim(x, i, self.axis) for i in range(x.shape[self.axis]))
+        return functools.reduce(combine, columns)
 
-def map_rows(kernel: Callable[..., T], *rows: Any, work: Work) -> T:
+
+def map_rows(kernel: Callable[..., T], *rows: Any, work: Work, origin: int = -1) -> T:
     """Runs a kernel over every row, on the schedule that suits the platform.
 
     Args:
       kernel: See the module's docstring.
       *rows: Its arguments, with the reduced axis last.
       work: What it does with memory.
+      origin: Where that axis was moved from, counted from the end. Moving it back saves a copy.
     """
+    shape = shape_of(rows)
+    beside = math.prod(shape[origin:-1])
+    if origin < -len(shape) or not isinstance(beside, int) or beside < _NARROW:
+        origin = -1
+    rows = jax.tree.map(lambda x: jnp.moveaxis(x, -1, origin), rows)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, origin, -1), _map(kernel, rows, work, origin))
 
+
+def _map(kernel: Callable[..., T], rows: Any, work: Work, axis: int) -> T:
     @jax.custom_batching.custom_vmap
     def mapped(*rows: Any) -> T:
         return per_platform(
             rows,
-            cpu=lambda: _on_cpu(kernel, rows, work),
-            default=lambda: kernel(Layout(unrolled=_can_unroll(rows)), *rows),
+            cpu=lambda: _on_cpu(kernel, rows, work, axis),
+            default=lambda: kernel(Layout(axis, unrolled=_can_unroll(rows, axis)), *rows),
         )
 
     # vmap would turn each branch into a select and make every row wait for the slowest.
@@ -136,7 +159,7 @@ def map_rows(kernel: Callable[..., T], *rows: Any, work: Work) -> T:
         else:
             leaves = [x if flag else x[None] for x, flag in zip(leaves, flags, strict=True)]
             leaves[0] = jnp.broadcast_to(leaves[0], (size, *leaves[0].shape[1:]))
-            result = map_rows(kernel, *jax.tree.unflatten(tree, leaves), work=work)
+            result = _map(kernel, jax.tree.unflatten(tree, leaves), work, axis)
         return result, jax.tree.map(lambda _: True, result)
 
     # The barrier stops XLA from folding a constant input, which is slow and sums naively.
@@ -156,44 +179,10 @@ def per_platform(rows: Any, *, cpu: Callable[[], T], default: Callable[[], T]) -
     return lax.platform_dependent(cpu=cpu, default=default) if is_local(rows) else default()
 
 
-def flatten_rows(rows: T) -> T:
-    """Merges the batch axes. A leaf that all rows share keeps a single row."""
-    batch = _shape(rows)[:-1]
-
-    def flatten(x: Array) -> Array:
-        if math.prod(x.shape[:-1]) > 1:
-            x = jnp.broadcast_to(x, (*batch, x.shape[-1]))
-        return x.reshape(-1, x.shape[-1])
-
-    return jax.tree.map(flatten, rows)
-
-
-def batch_rows(wanted: int, length: int) -> int:
-    """About `wanted` rows, as a number that makes one tile."""
-    size = max(2, min(wanted, TILE_ELEMENTS // length))
-    return size - size % _BLOCK_ROWS if size > _BLOCK_ROWS else size
-
-
-def take_rows(rows: T, indices: Array) -> T:
-    """Gathers from flattened rows."""
-    return jax.tree.map(
-        lambda x: x if len(x) == 1 else x.at[indices].get(mode="clip", wrap_negative_indices=False),
-        rows,
-    )
-
-
-def _shape(rows: Any) -> tuple[int, ...]:
-    return jax.tree.leaves(rows)[0].shape
-
-
-def _can_unroll(rows: Any) -> bool:
-    length = _shape(rows)[-1]
-    whole = all(jax.typeof(x).sharding.spec[-1] is None for x in jax.tree.leaves(rows))
+def _can_unroll(rows: Any, axis: int) -> bool:
+    length = shape_of(rows)[axis]
+    whole = all(jax.typeof(x).sharding.spec[axis] is None for x in jax.tree.leaves(rows))
     return whole and isinstance(length, int) and length <= _UNROLLED_ROW
-
-
-def _fold(combine: Callable[[Array, Array], Array], x: Array) -> Array:
-    return functools.reduce(combine, (x[..., i : i + 1] for i in range(x.shape[-1])))
 
 
 def _end_fusion(x: Array) -> Array:
@@ -208,21 +197,24 @@ def _or_zeros(condition: Array, run: Callable[[], T]) -> T:
     return lax.cond(condition, run, lambda: jax.tree.map(jnp.zeros_like, shapes))
 
 
-def _on_cpu(kernel: Callable[..., T], rows: Any, work: Work) -> T:
-    shape = _shape(rows)
+def _on_cpu(kernel: Callable[..., T], rows: Any, work: Work, axis: int = -1) -> T:
+    shape = shape_of(rows)
     if math.prod(shape) < _FEW_ELEMENTS:
-        return kernel(Layout(on_cpu=True), *rows)
-    short = shape[-1] < _SHORT_ROW[work]
+        return kernel(Layout(axis, on_cpu=True), *rows)
+    if axis != -1:
+        results = _side_by_side(kernel, flatten_rows(rows, axis), work)
+        return jax.tree.map(lambda x: x.reshape(*shape[:axis], -1, *shape[axis + 1 :]), results)
+    short = shape[-1] < _SHORT_ROW.get(work, 64)
     if short and work == "iterates" and math.prod(shape[:-1]) >= _HASTY_FROM_ROWS:
         return _stragglers_apart(kernel, rows)
-    if short or work in ("stores", "iterates"):
+    if short or work not in ("streams", "writes"):
         return _in_tiles(kernel, rows, transpose=short)
     return _from_memory(kernel, Layout(on_cpu=True), rows)
 
 
 def _stragglers_apart(kernel: Callable[..., Any], rows: Any) -> Any:
     """Runs the kernel hastily, then again on the rows that it gave up, gathered into batches."""
-    *batch, length = _shape(rows)
+    *batch, length = shape_of(rows)
     rows = flatten_rows(rows)
     results = _in_tiles(
         lambda layout, *tile: kernel(dataclasses.replace(layout, hasty=True), *tile),
@@ -251,51 +243,51 @@ def _from_memory(kernel: Callable[..., T], layout: Layout, rows: Any) -> T:
 
 
 def _in_tiles(kernel: Callable[..., T], rows: Any, *, transpose: bool) -> T:
-    *batch, length = _shape(rows)
+    batch, rows = shape_of(rows)[:-1], flatten_rows(rows)
     count = math.prod(batch)
-    rows = flatten_rows(rows)
-    elements = TILE_ELEMENTS * (2 if count * length >= 16 * TILE_ELEMENTS else 1)
-    tiles = math.ceil(count / max(1, elements // length))
-    block = _BLOCK_ROWS if count > _FEW_ELEMENTS else count
-    if transpose and count % block:
-        tiles = max(tiles, 2)
-    step = math.ceil(count / tiles)
-    if transpose:
-        step += -step % block
+    block = BLOCK_ROWS if count > _FEW_ELEMENTS else count
+    step = tile_step(shape_of(rows), 0, block if transpose else 1)
+
+    def to_blocks(x: Array) -> Array:
+        """(rows, N) to (rows / block, N, block): short rows vectorise across, not along."""
+        if len(x) == 1:
+            return x[..., None]
+        return in_order(x.reshape(-1, block, x.shape[-1]).swapaxes(1, 2))
 
     def run(tile: Any) -> T:
-        layout = Layout(-2 if transpose else -1, on_cpu=True, stored=step < count)
-        if transpose:
-            tile = jax.tree.map(functools.partial(_side_by_side, block=block), tile)
-        results = _from_memory(kernel, layout, tile) if transpose else kernel(layout, *tile)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, layout.axis, -1).reshape(step, -1), results)
+        if not transpose:
+            return kernel(Layout(on_cpu=True, stored=step < count), *tile)
+        results = _from_memory(kernel, Layout(-2, on_cpu=True), jax.tree.map(to_blocks, tile))
+        return jax.tree.map(lambda x: x.swapaxes(1, 2).reshape(step, -1), results)
 
-    @jax.jit
-    def run_from(start: Array) -> T:
-        return run(
-            jax.tree.map(
-                lambda x: x if len(x) == 1 else lax.dynamic_slice_in_dim(x, start, step), rows
-            )
+    return jax.tree.map(lambda x: x.reshape(*batch, x.shape[1]), in_slices(run, rows, 0, step))
+
+
+def _side_by_side(kernel: Callable[..., T], rows: Any, work: Work) -> T:
+    """Runs the kernel over rows that are stored as (outer, N, inner)."""
+    shape, layout = shape_of(rows), Layout(-2, on_cpu=True)
+    outer, _, inner = shape
+    if work in ("streams", "writes") and inner <= _WIDE:
+        return _from_memory(kernel, layout, rows)
+    if outer * BLOCK_ROWS >= inner or inner < 2 * BLOCK_ROWS:
+        return in_slices(lambda x: _from_memory(kernel, layout, x), rows, 0, tile_step(shape, 0))
+
+    def to_blocks(x: Array) -> Array:
+        if x.shape[2] == 1:
+            return x
+        return in_order(x.reshape(outer, x.shape[1], -1, BLOCK_ROWS).swapaxes(1, 2)).reshape(
+            -1, x.shape[1], BLOCK_ROWS
         )
 
-    def advance(i: Array, results: T) -> T:
-        start = jnp.minimum(i * step, count - step)  # The last tile overlaps the one before.
-        store = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(store, results, run_from(start))
+    def run(tile: Any) -> T:
+        if inner <= _WIDE:
+            return _from_memory(kernel, layout, tile)
+        results = _from_memory(kernel, layout, jax.tree.map(to_blocks, tile))
+        return jax.tree.map(
+            lambda x: (
+                x.reshape(outer, -1, *x.shape[1:]).swapaxes(1, 2).reshape(outer, x.shape[1], -1)
+            ),
+            results,
+        )
 
-    if step == count:
-        results = run(rows)
-    else:
-        shapes = jax.eval_shape(run_from, np.int32(0))
-        results = jax.tree.map(lambda x: lax.empty((count, x.shape[1]), x.dtype), shapes)
-        results = lax.fori_loop(np.int32(0), np.int32(math.ceil(count / step)), advance, results)
-    return jax.tree.map(lambda x: x.reshape(*batch, x.shape[1]), results)
-
-
-def _side_by_side(x: Array, block: int) -> Array:
-    """(rows, N) to (rows / block, N, block): short rows vectorise across rows, not along them."""
-    if len(x) == 1:
-        return x[..., None]
-    blocks = x.reshape(-1, block, x.shape[-1]).swapaxes(1, 2)
-    # Flat behind a barrier, or XLA keeps the old memory order and only relabels the axes.
-    return lax.optimization_barrier(blocks.ravel()).reshape(blocks.shape)
+    return in_slices(run, rows, 2, tile_step(shape, 2, BLOCK_ROWS))

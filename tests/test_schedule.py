@@ -40,6 +40,43 @@ def test_tiles_cover_every_row(shape, rng):
     assert (errors[roots > 0] >= 0.1 * (1 - 1e-4)).all()
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((7, 90_001), 0),
+        ((300, 2001), 0),
+        ((40_001, 17), 0),
+        ((2, 30, 70, 131), 1),
+        ((900, 33, 20), 1),
+    ],
+)
+def test_candidates_on_an_earlier_axis(shape, axis, rng):
+    rows = geometries.mixed(rng, np.prod(shape) // shape[axis], shape[axis])
+    rows = rows.reshape(*np.delete(shape, axis), -1)
+    costs, inv_temp = np.moveaxis(rows, -1, axis), np.exp(rng.uniform(-4, 4, rows.shape[:-1]))
+    inv_temp = np.float32(inv_temp)
+    errors = oracle.errors(rows, inv_temp[..., None])
+    assert_allclose(jsm.relaxation_error(costs, inv_temp, axis=axis), errors, 1e-5, 1e-30)
+    if axis:
+        where = np.moveaxis(np.arange(shape[axis]) < np.full((*rows.shape[:-1], 1), 9), -1, axis)
+        errors = oracle.errors(rows[..., :9], inv_temp[..., None])
+        masked = jsm.relaxation_error(costs, inv_temp, axis=axis, where=where)
+        assert_allclose(masked, errors, 1e-5, 1e-30)
+    assert_allclose(
+        np.moveaxis(jsm.gibbs_weights(costs, inv_temp, axis=axis), axis, -1),
+        jax.nn.softmax(-inv_temp[..., None] * (rows - rows.min(-1, keepdims=True))),
+        2e-5,
+        1e-11,
+    )
+    roots = np.asarray(jsm.threshold(costs, 0.1, axis=axis))
+    errors = oracle.errors(rows, np.maximum(roots, 1e-30)[..., None])
+    assert (errors <= np.float32(0.1)).all()
+    assert (errors[roots > 0] >= 0.1 * (1 - 1e-4)).all()
+    if len(shape) == 2:
+        result = jsm.calibrate(costs, 0.1, axis=axis)
+        assert_allclose(result.inv_temp, np.sort(roots)[result.rank - 1], 1e-5)
+
+
 @pytest.mark.parametrize("shape", [(30, 1001, 20), (3, 2001, 100)])
 def test_tiles_with_partly_shared_masks_and_priors(shape, rng):
     costs = rng.random(shape, np.float32)
