@@ -97,5 +97,6 @@ def ratio(x: Array, y: Array) -> Array:
 def over_inv_temp(nats: Array, inv_temp: Array) -> Array:
     """nats/λ with its limits: 0 for no nats, and else +inf at λ = 0, where derivatives are 0."""
     frozen = (inv_temp == 0) | (inv_temp == jnp.inf) | (nats == jnp.inf)
-    limit = jnp.where((nats == jnp.inf) | ((nats > 0) & (inv_temp == 0)), jnp.inf, 0)
+    is_infinite = (nats == jnp.inf) | ((nats > 0) & (inv_temp == 0))
+    limit = jnp.where(is_infinite, jnp.inf, jnp.zeros_like(nats))
     return jnp.where(frozen, limit, jnp.where(frozen, 0, nats) / jnp.where(frozen, 1, inv_temp))

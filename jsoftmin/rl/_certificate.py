@@ -106,10 +106,11 @@ def _certify(mdp: MDP, values: Array, policy: Array) -> Certificate:
 
 def _dead_ends(mdp: MDP) -> Array:
     """Where V* is infinite. The values cannot tell: inf on a closed loop has no residual."""
+    zero = jnp.zeros((), mdp.costs.dtype)
 
     def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        marks = jnp.where(state[0], -jnp.inf if mdp.maximize else jnp.inf, 0)
-        is_dead = state[0] | Tile(look_ahead(mdp, marks.astype(mdp.costs.dtype))).is_empty()[:, 0]
+        marks = jnp.where(state[0], -jnp.inf if mdp.maximize else jnp.inf, zero)
+        is_dead = state[0] | Tile(look_ahead(mdp, marks)).is_empty()[:, 0]
         return is_dead, (is_dead != state[0]).any()
 
     none = jnp.zeros_like(mdp.costs[:, 0], bool)
