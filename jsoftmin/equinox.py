@@ -3,6 +3,7 @@
 from fractions import Fraction
 from typing import Any
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -88,7 +89,7 @@ class SoftMin(eqx.nn.StatefulLayer):
             where=where,
             log_inv_temp=self.log_inv_temp,
         )
-        return output, state if frozen else state.set(self.index, new)
+        return output, state if frozen else self._with(new, state)
 
     def calibrate(
         self,
@@ -108,7 +109,7 @@ class SoftMin(eqx.nn.StatefulLayer):
             where=where,
             confidence=confidence,
         )
-        return result, state.set(self.index, new)
+        return result, self._with(new, state)
 
     def coverage(
         self,
@@ -147,3 +148,8 @@ class SoftMin(eqx.nn.StatefulLayer):
     def kind(self, state: eqx.nn.State) -> Any:
         """`layer.kind`."""
         return layer.kind(self.settings, state.get(self.index))
+
+    def _with(self, new: layer.State, state: eqx.nn.State) -> eqx.nn.State:
+        # `State.set` refuses a state that has moved onto the mesh of sharded costs.
+        structure = jax.tree.structure(state.substate(self))
+        return state.update(jax.tree.unflatten(structure, jax.tree.leaves(new)))

@@ -14,7 +14,8 @@ try:
     from flax import nnx
 except ImportError as error:
     raise ImportError(
-        'jsoftmin.nnx needs Flax. Install it, from the source tree, with: pip install ".[flax]"',
+        f"jsoftmin.nnx needs a Flax whose NNX works with the installed JAX ({error}). Install one, "
+        'from the source tree, with: pip install ".[flax]"',
         name="flax",
     ) from error
 

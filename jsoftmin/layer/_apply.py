@@ -1,5 +1,6 @@
 """The layer's forward pass."""
 
+import dataclasses
 import functools
 
 import jax
@@ -93,8 +94,7 @@ def _train(
     state = update(settings, state, given.candidates(), axes)
     found = _current(settings, state, given, log_inv_temp)
     if settings.temperature == "calibrated" and settings.gradient != "stop":
-        own = _of_batch(settings, given.candidates(), axes)
-        found = jnp.where((own > 0) & (own < jnp.inf), own, found.astype(own.dtype))
+        found = _of_batch(settings, given.candidates(), axes, found)
     return _output(settings, given, jnp.where(state.version == VERSION, found, jnp.nan)), state
 
 
@@ -110,20 +110,21 @@ def _current(
     return thresholds(settings, candidates, size, typical)[..., 0]
 
 
-def _of_batch(settings: Settings, candidates: Candidates, axes: Axes) -> Array:
-    """The batch's own quantile of thresholds, differentiable throughout."""
-    # An invalid instance is masked, or its NaN would reach the gradient that all instances share.
-    valid = Spreads.of(lax.stop_gradient(candidates)).size >= 0
-    where = valid & (
-        jnp.ones_like(candidates.costs, bool) if candidates.where is None else candidates.where
-    )
-    candidates = Candidates(candidates.costs, candidates.weights, where, candidates.maximize)
+def _of_batch(settings: Settings, candidates: Candidates, axes: Axes, running: Array) -> Array:
+    """The batch's own quantile of thresholds, differentiable throughout; or else `running`."""
+    # An invalid instance is cut off both ways, or its NaN would reach every instance's gradient.
+    valid = candidates.map(lambda tile: ~tile.is_invalid(tile.sum(tile.excess)))
+    where = valid | jnp.zeros_like(candidates.costs, bool)
+    where = where if candidates.where is None else where & candidates.where
+    candidates = dataclasses.replace(candidates, where=where)
+
     spreads = Spreads.of(candidates)
     typical = spreads.typical(axes)
     size = spreads.beside(typical)
-    quantile = smooth_quantile if settings.gradient == "smooth" else conformal_quantile
     scores = thresholds(settings, candidates, size, typical)
-    return quantile(scores, settings.alpha, where=size > FLAT * typical, axis_name=axes)
+    quantile = smooth_quantile if settings.gradient == "smooth" else conformal_quantile
+    own = quantile(scores, settings.alpha, where=size > FLAT * typical, axis_name=axes)
+    return jnp.where(valid & (own > 0) & (own < jnp.inf), own, running.astype(own.dtype))[..., 0]
 
 
 def _output(settings: Settings, given: Arguments, inv_temp: Array) -> Array:

@@ -39,7 +39,7 @@ from jsoftmin.layer._state import (
 )
 
 # The typical spread is measured on one held-out instance in this many, up to this number.
-_SPLIT_ONE_IN, _SPLIT_MOST = 8, 64
+_SPLIT_ONE_IN, _SPLIT_MOST = 4, 64
 
 
 def calibrate(
@@ -54,7 +54,7 @@ def calibrate(
     """Sets the λ whose error on a new instance is within `tolerance` with chance at least 1 − α.
 
     The new instance must be exchangeable with these, so they must not have been trained on. Nothing
-    is taken from training: an eighth of the instances, 64 at most, give the typical spread, and the
+    is taken from training: a quarter of the instances, 64 at most, give the typical spread, and the
     others are ranked (Theorem 3). Flat instances that every λ covers are left out.
 
     Args:

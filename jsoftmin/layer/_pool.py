@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jsoftmin._arguments import Arguments
+from jsoftmin._blocks import varying_axes
 from jsoftmin._candidates import Candidates
 from jsoftmin._rules import check_pool
 from jsoftmin._selection import axis_names
@@ -93,4 +94,4 @@ def _manual_axes() -> Axes:
 
 
 def _varying(tree: Any) -> set[Hashable]:
-    return {name for x in jax.tree.leaves(tree) for name in jax.typeof(x).mat.varying}
+    return {name for x in jax.tree.leaves(tree) for name in varying_axes(x)}

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jsoftmin._candidates import Candidates
 from jsoftmin._conformal import check_alpha, rank_at
-from jsoftmin._selection import count, kth_smallest
+from jsoftmin._selection import AxisName, count
 from jsoftmin.layer._pool import Axes, gather_vmapped, sample
 from jsoftmin.layer._settings import Settings
 from jsoftmin.layer._spread import FLAT, Spreads, at_least_one_positive, thresholds
@@ -73,7 +73,7 @@ def _update(axes: Axes, settings: Settings, state: State, candidates: Candidates
 
     window = Spreads(push(stored(new.size), state.spreads), push(new.is_suspect, state.suspects))
     window = _since_last_jump(window, count(enters), state.typical_spread)
-    typical = window.typical()
+    typical = window.typical(select=_kth_of_window)
     scores = thresholds(settings, rows, new.beside(typical), typical)
     scores = push(stored(scores), state.thresholds)
 
@@ -81,7 +81,7 @@ def _update(axes: Axes, settings: Settings, state: State, candidates: Candidates
     n = count(ranked)
     rank = jnp.minimum(rank_at(n, check_alpha(settings.alpha)), n)
     ranked_scores = jnp.where(ranked, scores, jnp.inf)
-    inv_temp = at_least_one_positive(kth_smallest(ranked_scores, rank), ranked_scores)
+    inv_temp = at_least_one_positive(_kth_of_window(ranked_scores, rank), ranked_scores)
     moved = state._replace(
         status=jnp.full_like(state.status, RUNNING),
         inv_temp=inv_temp,
@@ -98,6 +98,12 @@ def _update(axes: Axes, settings: Settings, state: State, candidates: Candidates
     return state._replace(step=state.step + jnp.any(new.size >= 0).astype(jnp.uint32))
 
 
+def _kth_of_window(values: Array, rank: Array, _: AxisName = None) -> Array:
+    """`kth_smallest` of a few non-negative floats, where one integer sort beats 32 rounds."""
+    keys = lax.sort(lax.bitcast_convert_type(values, jnp.int32), is_stable=False)
+    return lax.bitcast_convert_type(keys[jnp.maximum(rank - 1, 0)], values.dtype)
+
+
 def _sources(enters: Array, window: int) -> Array:
     """For each slot, its entry's index among the new instances followed by the old slots."""
     slots, taken = jnp.arange(window, dtype=jnp.int32), jnp.cumsum(enters, dtype=jnp.int32)
@@ -106,10 +112,11 @@ def _sources(enters: Array, window: int) -> Array:
 
 
 def _since_last_jump(window: Spreads, fresh: Array, typical: Array) -> Spreads:
-    """Forgets all but the latest instances, if they agree that the scale has changed."""
-    latest = jnp.arange(len(window.size), dtype=jnp.int32) < jnp.maximum(fresh, _LATEST)
+    """Keeps only the `fresh` instances, if the latest agree that the scale has changed."""
+    age = jnp.arange(len(window.size), dtype=jnp.int32)
+    latest = age < jnp.maximum(fresh, _LATEST)
     size = window.beside(typical)
     above = count(latest & (size > _JUMP * typical))
     below = count(latest & (size > 0) & (size < typical / _JUMP))
     jumped = (count(latest) - jnp.maximum(above, below)) * _EXCEPTION_ONE_IN <= count(latest)
-    return window._replace(size=jnp.where(jumped & ~latest, 0, window.size))
+    return window._replace(size=jnp.where(jumped & (age >= fresh), 0, window.size))

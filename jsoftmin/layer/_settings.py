@@ -15,7 +15,7 @@ from jsoftmin._checks import Values
 from jsoftmin._conformal import check_alpha, required_instances
 from jsoftmin._selection import AxisName, axis_names
 
-DEFAULT_RTOL = 0.1
+DEFAULT_RTOL = 0.2
 
 Temperature = Literal["calibrated", "fixed", "per-instance", "learned"]
 Gradient = Literal["stop", "implicit", "smooth"]

@@ -1,25 +1,25 @@
 """Spreads that sentinels cannot inflate, and tolerances that flat instances cannot shrink."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin import _checks
-from jsoftmin._candidates import Candidates, Tile
+from jsoftmin._candidates import Candidates
 from jsoftmin._criteria import get_criterion
 from jsoftmin._selection import AxisName, axis_names, count, kth_smallest
 from jsoftmin._statistics import spread
 from jsoftmin._threshold import solve_batch
+from jsoftmin.layer._sentinels import GAP, ordinary_costs
 from jsoftmin.layer._settings import Settings
+
+Select = Callable[[Array, Array, AxisName], Array]
 
 _ERROR = get_criterion("error", normalize=True)
 
-# A gap alone does not make a sentinel: two heads that share a mode leave one too. So a sentinel is
-# also large in itself. Each pair is its least size, and its least ratio to every cheaper cost.
-_SENTINELS = ((5e5, 256.0), (5e3, 1e4))
-_HUGE, _GAP = _SENTINELS[1][0], _SENTINELS[0][1]
 _CLEAR_ONE_IN = 8  # With fewer clear instances than this, the suspects are the ordinary ones.
 
 # As shares of the typical spread.
@@ -43,7 +43,7 @@ class Spreads(NamedTuple):
     @classmethod
     def of(cls, candidates: Candidates) -> "Spreads":
         """Measures a batch. Each result depends on its own instance alone."""
-        top, is_suspect, is_invalid = candidates.map(_ordinary_costs)
+        top, is_suspect, is_invalid = candidates.map(ordinary_costs)
         kept = ~(candidates.signed(candidates.costs) > top)
         where = kept if candidates.where is None else kept & candidates.where
         size = spread(dataclasses.replace(candidates, where=where))
@@ -51,15 +51,15 @@ class Spreads(NamedTuple):
 
     def beside(self, typical: Array) -> Array:
         """The sizes, with 0 for the suspects that dwarf a typical spread."""
-        return jnp.where(self.is_suspect & (self.size / _GAP > typical), 0, self.size)
+        return jnp.where(self.is_suspect & (self.size / GAP > typical), 0, self.size)
 
-    def typical(self, axis_name: AxisName = None) -> Array:
-        """The median of the positive spreads that are not made of sentinels; 0 if there is none."""
+    def typical(self, axis_name: AxisName = None, select: Select = kth_smallest) -> Array:
+        """The median of the spreads that are neither flat nor sentinels; 0 if there is none."""
         counted = self.size > 0
         clear = counted & ~self.is_suspect
         trusted = count(clear, axis_name) * _CLEAR_ONE_IN >= count(counted, axis_name)
-        rough = _median(self.size, clear | (counted & ~trusted), axis_name)
-        return _median(self.size, self.beside(rough) > 0, axis_name)
+        rough = _quartile(self.size, clear | (counted & ~trusted), 3, axis_name, select)
+        return _quartile(self.size, self.beside(rough) > FLAT * rough, 2, axis_name, select)
 
 
 def tolerances(settings: Settings, size: Array, typical: Array) -> Array:
@@ -82,43 +82,25 @@ def thresholds(settings: Settings, candidates: Candidates, size: Array, typical:
     return solve_batch(_ERROR, candidates, tolerances(settings, size, typical))
 
 
-def at_least_one_positive(quantile: Array, scores: Array, axis_name: AxisName = None) -> Array:
+def at_least_one_positive(quantile: Array, scores: Array, axes: AxisName = ()) -> Array:
     """`quantile`, or the least positive score if it is 0, as it can be for a large α."""
     least = jnp.min(jnp.where(scores > 0, lax.stop_gradient(scores), jnp.inf), initial=jnp.inf)
-    return jnp.where(quantile == 0, lax.pmin(least, axis_names(axis_name)), quantile)
+    return jnp.where(quantile == 0, lax.pmin(least, axes) if axes else least, quantile)
 
 
 def _positive(x: Array, like: Array) -> Array:
     return jnp.where(x > 0, x, jnp.nan).astype(like.dtype)
 
 
-def _median(values: Array, counted: Array, axis_name: AxisName) -> Array:
+def _quartile(
+    values: Array, counted: Array, quarters: int, axis_name: AxisName, select: Select
+) -> Array:
+    """A quartile of the counted values, rounded up and differentiable; 0 if there are none."""
     n = count(counted, axis_name)
     fixed = lax.stop_gradient(jnp.where(counted, values, jnp.inf))
-    median = kth_smallest(fixed, n // 2 + 1, axis_name)
-    chosen = counted & (fixed == median)
+    rank = jnp.minimum(n // 4 * quarters + ((n % 4 + 1) * quarters + 3) // 4, n)
+    found = select(fixed, rank, axis_name)
+    chosen = counted & (fixed == found)
     moves = lax.psum(jnp.sum(jnp.where(chosen, values - fixed, 0)), axis_names(axis_name))
     ties = jnp.maximum(count(chosen, axis_name), 1).astype(values.dtype)
-    return jnp.where(n > 0, median, 0) + moves / ties
-
-
-def _ordinary_costs(tile: Tile) -> tuple[Array, Array, Array]:
-    """The worst cost below the first sentinel, and whether a row is suspect or invalid."""
-    signed = tile.candidates.signed
-    costs, best = tile.if_present(signed(tile.candidates.costs), jnp.inf), signed(tile.best)
-    runner_up = tile.layout.min(jnp.where(costs > best, costs, jnp.inf))
-
-    def ceiling(top: Array) -> Array:
-        level = jnp.maximum(jnp.abs(best), jnp.abs(top))
-        return jnp.minimum(*(jnp.maximum(size, ratio * level) for size, ratio in _SENTINELS))
-
-    def climb(last: tuple[Array, Array]) -> tuple[Array, Array]:
-        top = tile.layout.max(jnp.where(costs < ceiling(last[0]), costs, -jnp.inf))
-        return jnp.maximum(top, last[0]), last[0]
-
-    start = jnp.where(runner_up < jnp.inf, runner_up, best)
-    top, _ = lax.while_loop(
-        lambda last: jnp.any(last[0] > last[1]), climb, (start, jnp.full_like(start, -jnp.inf))
-    )
-    is_suspect = (runner_up >= ceiling(best)) | (best >= _HUGE)
-    return top, is_suspect, tile.is_invalid(tile.sum(tile.excess))
+    return jnp.where(n > 0, found, 0) + moves / ties

@@ -141,7 +141,7 @@ def check_state(settings: Settings, state: State, frozen: bool = False) -> None:
 
 def stored(x: Array) -> Array:
     """`x` in the state's type, rounded up, which is the safe side for λ."""
-    x = jnp.minimum(x, jnp.finfo(jnp.float32).max)
+    x = jnp.minimum(x, float(jnp.finfo(jnp.float32).max))
     near = x.astype(jnp.float32)
     if x.dtype == near.dtype:
         return near
