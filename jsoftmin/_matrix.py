@@ -258,7 +258,7 @@ def _all_axes(tree: Any) -> frozenset[Any]:
 
 def _check_points(name: str, points: Any) -> Any:
     leaves = jax.tree.leaves(points)
-    shapes = [getattr(leaf, "shape", ()) for leaf in leaves]
+    shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in leaves]
     if not shapes or not all(shapes) or any(shape[0] != shapes[0][0] for shape in shapes):
         raise ValueError(
             f"{name} must be an array, or a pytree of arrays, with one leading axis over the "
