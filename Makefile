@@ -10,7 +10,7 @@ demo: $(call needs,core)
 	$(RUN) jsoftmin demo
 
 test: $(call needs,test)
-	$(RUN) pytest -q -p no:benchmark -n auto --maxprocesses 4 $(ARGS)
+	$(RUN) pytest -q -p no:benchmark -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 bench: $(call needs,bench)
 	$(RUN) benchmarks $(ARGS)

@@ -49,6 +49,9 @@ class Interval(NamedTuple):
     upper: Array
 
 
+jax.export.register_namedtuple_serialization(Interval, serialized_name="jsoftmin.bounds.Interval")
+
+
 def worst_case(
     costs: Values,
     inv_temp: Values,

@@ -126,18 +126,15 @@ def test_solution():
     )
 
 
-UNREGISTERED = pytest.mark.xfail(raises=ValueError, reason="not registered with jax.export")
-
-
 @pytest.mark.parametrize(
     "kind",
     [
         jsm.Calibration,
         jsm.ScaledCalibration,
         jsm.Diagnosis,
-        pytest.param(bounds.Interval, marks=UNREGISTERED),
-        pytest.param(experts.State, marks=UNREGISTERED),
-        pytest.param(experts.History, marks=UNREGISTERED),
+        bounds.Interval,
+        experts.State,
+        experts.History,
         online.TrackerState,
         online.MartingaleState,
         rl.Solution,

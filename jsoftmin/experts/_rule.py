@@ -52,6 +52,10 @@ class History(NamedTuple):
     losses: Array
 
 
+jax.export.register_namedtuple_serialization(State, serialized_name="jsoftmin.experts.State")
+jax.export.register_namedtuple_serialization(History, serialized_name="jsoftmin.experts.History")
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule(abc.ABC):
     """Exponential weights for one kind of loss. It is a pytree, so it may be an argument of jit.
