@@ -11,7 +11,17 @@ import numpy as np
 from tabulate import tabulate
 
 import jsoftmin as jsm
-from benchmarks import criteria, inputs, interfaces, peers, timing
+from benchmarks import (
+    criteria,
+    files,
+    functions,
+    growth,
+    inputs,
+    interfaces,
+    pairwise,
+    peers,
+    timing,
+)
 from benchmarks.inputs import ALPHA, INV_TEMP, TOL
 
 GRID_LIMIT = 5_100_000  # The grid search takes 600 passes, so it skips larger inputs.
@@ -103,7 +113,15 @@ def summaries(rows, cases):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    others = {"criteria": criteria.measure, "interfaces": interfaces.measure}
+    others = {
+        "criteria": criteria.measure,
+        "interfaces": interfaces.measure,
+        "functions": functions.measure,
+        "growth": growth.measure,
+        "start": growth.start_up,
+        "pairwise": pairwise.measure,
+        "files": files.measure,
+    }
     names = [*jobs(), *others]
     parser.add_argument("--job", action="append", choices=names, help="default: all")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the large inputs' rows")

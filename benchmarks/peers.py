@@ -17,8 +17,20 @@ def is_installed(name):
     return importlib.util.find_spec(name) is not None
 
 
-def softmin(costs, inv_temp):
-    return -jax.nn.logmeanexp(-inv_temp * costs, axis=-1) / inv_temp
+def softmin(costs, inv_temp, axis=-1, where=None, weights=None):
+    logits = -_each(inv_temp, axis) * costs
+    if weights is not None:
+        return -jax.nn.logsumexp(logits, axis, b=weights / weights.sum()) / inv_temp
+    return -jax.nn.logmeanexp(logits, axis, where=where) / inv_temp
+
+
+def gibbs_weights(costs, inv_temp, axis=-1, where=None, weights=None):
+    logits = -_each(inv_temp, axis) * costs
+    return jax.nn.softmax(logits if weights is None else logits + jnp.log(weights), axis, where)
+
+
+def _each(x, axis):
+    return jnp.expand_dims(x, axis) if jnp.ndim(x) else x
 
 
 def _excess(costs):
@@ -57,23 +69,58 @@ def optimistix_threshold(costs, tol, error=_error):
     return jnp.where(excess.mean(-1) <= tol, 0, jax.vmap(solve)(excess))
 
 
-def bisection_threshold(costs, tol):
-    excess = _excess(costs)
-
+def bisect(meets, low, upper):
     def halve(_, bracket):
         low, high = bracket
         middle = (low + high) / 2
-        meets = _error(excess, middle) <= tol
-        return jnp.where(meets, low, middle), jnp.where(meets, middle, high)
+        is_met = meets(middle)
+        return jnp.where(is_met, low, middle), jnp.where(is_met, middle, high)
 
-    low = jnp.zeros(len(costs))
-    bracket = low, low + math.log(costs.shape[-1]) / tol
-    _, high = jax.lax.fori_loop(0, math.ceil(-math.log2(PRECISION)), halve, bracket)
-    return jnp.where(excess.mean(-1) <= tol, 0, high)
+    return jax.lax.fori_loop(0, math.ceil(-math.log2(PRECISION)), halve, (low, low + upper))[1]
+
+
+def bisection_threshold(costs, tol):
+    excess, upper = _excess(costs), math.log(costs.shape[-1]) / tol
+    root = bisect(lambda x: _error(excess, x) <= tol, jnp.zeros(len(costs)), upper)
+    return jnp.where(excess.mean(-1) <= tol, 0, root)
+
+
+def implicit_threshold(costs, tol, axis=-1, where=None, weights=None):
+    """The same bisection with the core's options, and an implicit gradient."""
+    costs = costs.astype(jnp.promote_types(costs.dtype, jnp.float32))
+    costs = costs if where is None else jnp.where(where, costs, 1e30)
+    excess = costs - costs.min(axis, keepdims=True)
+    total = costs.shape[axis] if where is None else where.sum(axis)
+    rarest = 1 / costs.shape[axis] if weights is None else weights.min() / weights.sum()
+
+    def error(excess, inv_temp):
+        terms = jnp.exp(-jnp.expand_dims(inv_temp, axis) * excess)
+        mean = terms.sum(axis) / total if weights is None else terms @ (weights / weights.sum())
+        return -jnp.log(mean) / inv_temp
+
+    fixed = jax.lax.stop_gradient(excess)
+    low = jnp.zeros_like(fixed.sum(axis))
+    root = bisect(lambda x: error(fixed, x) <= tol, low, -jnp.log(rarest) / tol)
+
+    @jax.custom_jvp
+    def solved(excess, root):
+        return root
+
+    @solved.defjvp
+    def _(primals, tangents):
+        excess, root = primals
+        slope = jax.jvp(lambda x: error(excess, x), (root,), (jnp.ones_like(root),))[1]
+        return root, -jax.jvp(lambda x: error(x, root), (excess,), tangents[:1])[1] / slope
+
+    return solved(excess, root)
 
 
 def then_sort(threshold):
-    return lambda costs, tol: jnp.sort(threshold(costs, tol))[rank(costs) - 1]
+    def calibrate(*args, **options):
+        roots = threshold(*args, **options).ravel()
+        return jnp.sort(roots)[rank(roots) - 1]
+
+    return calibrate
 
 
 def grid_search(costs, tol):

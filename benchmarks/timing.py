@@ -19,10 +19,10 @@ def compile_timed(function, *arguments):
     return lambda: jitted(*arguments), seconds, compiled.memory_analysis().temp_size_in_bytes
 
 
-def race(calls):
+def race(calls, rounds=ROUNDS):
     """Each call's median seconds. They take turns, so a slow spell of the machine hits all."""
     samples = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             if sum(map(sum, samples[name])) < PATIENCE_SECONDS:
                 time.sleep(0.02)  # Lets the last contender's threads stop spinning.
