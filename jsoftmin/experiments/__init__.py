@@ -1,7 +1,4 @@
-"""The paper's three experiments: their populations, tables and figures.
-
-`REGIMES[i]` names the regimes of Experiment i, in the order of its mixture.
-"""
+"""The paper's three experiments: their populations, tables and figures."""
 
 from jsoftmin.experiments._figures import figure1, figure2, figure3
 from jsoftmin.experiments._populations import (

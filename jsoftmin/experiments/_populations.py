@@ -17,6 +17,7 @@ REGIMES = {
     2: ("isolated", "few-near", "many-near"),
     3: ("safe-dominant", "ambiguous-risk", "flat"),
 }
+"""`REGIMES[i]` names the regimes of Experiment i, in the order of its mixture."""
 RISKY = np.array([False, True, True, False, False, False])
 
 # For each regime, groups of (how many candidates, least excess, greatest excess).
