@@ -123,7 +123,7 @@ PAIRS = {
     ),
     "custom_threshold": (
         lambda x: jsm.custom_threshold(lambda t: jsm.relaxation_error(x, t), TOL, (0, 200)),
-        at(peers.bisection_threshold, TOL),
+        lambda x: peers.bisect(lambda t: jsm.relaxation_error(x, t) <= TOL, jnp.zeros(len(x)), 200),
     ),
     "diagnose": (
         lambda x: jsm.diagnose(x, INV_TEMP, TOL)[:4],

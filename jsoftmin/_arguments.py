@@ -109,13 +109,18 @@ def check_arguments(
             "Give at least one; it may be masked with `where`."
         )
     mask = _checks.check_mask(where, array.shape, "costs")
-    if weights is not None and not normalize:
-        raise ValueError("normalize=False has no prior, so it takes no weights. Drop one of them.")
-    prior = None if weights is None else _check_weights(weights, array, axis, mask)
+    prior = check_weights(weights, array, axis, mask, normalize)
     return Arguments(array, prior, mask, axis, bool(maximize))
 
 
-def _check_weights(weights: Values, costs: Array, axis: int, mask: Array | None) -> Array:
+def check_weights(
+    weights: Values | None, costs: Array, axis: int, mask: Array | None, normalize: bool
+) -> Array | None:
+    """Checks a prior, given the shape and type of the costs."""
+    if weights is None:
+        return None
+    if not normalize:
+        raise ValueError("normalize=False has no prior, so it takes no weights. Drop one of them.")
     array = _checks.as_real("weights", weights)
     if array.ndim == 1:
         _checks.check_broadcasts("weights", array.shape, (costs.shape[axis],), "the candidate axis")

@@ -12,33 +12,41 @@ from jax.custom_derivatives import SymbolicZero
 T = TypeVar("T")
 
 
-def keep_rule(function: Callable[..., T], *arguments: Any) -> T:
+def keep_rule(function: Callable[..., T], *arguments: Any, recompute: bool = False) -> T:
     """Calls a `custom_jvp` function so that its rule also serves the second derivative.
 
     JAX 0.10 inlines such a call while it differentiates a scan, and silently loses the rule. It
-    leaves a checkpoint whole, and this one recomputes nothing.
+    leaves a checkpoint whole, and this one recomputes nothing unless asked to.
     """
-    policy = jax.checkpoint_policies.everything_saveable
+    policy = None if recompute else jax.checkpoint_policies.everything_saveable
     return jax.checkpoint(function, prevent_cse=False, policy=policy)(*arguments)
 
 
 def evaluated_by(
-    fast: Callable[..., Array], formula: Callable[..., Array], *arguments: Any
+    fast: Callable[..., Array],
+    formula: Callable[..., Array],
+    *arguments: Any,
+    recompute: bool = False,
 ) -> Array:
-    """The value of `fast`, with the derivatives of an equal `formula`."""
-    return keep_rule(functools.partial(_evaluated_by, fast, formula), arguments)
+    """The value of `fast`, with the derivatives of an equal `formula`.
+
+    Pass `recompute` if the formula has checkpoints of its own, which would else be overridden.
+    """
+    function = functools.partial(_evaluated_by, fast, formula, recompute)
+    return keep_rule(function, arguments, recompute=recompute)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _evaluated_by(fast: Callable[..., Array], _: Any, arguments: tuple[Any, ...]) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _evaluated_by(fast: Any, formula: Any, recompute: bool, arguments: tuple[Any, ...]) -> Array:
     return fast(*arguments)
 
 
 @functools.partial(_evaluated_by.defjvp, symbolic_zeros=True)
-def _evaluated_by_jvp(fast: Any, formula: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return evaluated_by(fast, formula, *primals[0]), partial_jvp(formula, primals[0], tangents[0])[
-        1
-    ]
+def _evaluated_by_jvp(
+    fast: Any, formula: Any, recompute: bool, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    _, tangent = partial_jvp(formula, primals[0], tangents[0])
+    return evaluated_by(fast, formula, *primals[0], recompute=recompute), tangent
 
 
 def saturate(slope: Array) -> Array:

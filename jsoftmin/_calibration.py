@@ -163,11 +163,14 @@ def _calibrate(given: Arguments, goal: Goal, rule: Rule) -> Calibration:
         scores = criterion.as_score(solve_batch(criterion, candidates, tol))[..., 0]
         counted = counted_instances(candidates)[..., 0] | jnp.isnan(scores)
         found = quantile(scores, counted, rule)
-    return conclude(criterion, found, _shared(worst, rule.axis_name))
+    return conclude(criterion, found, worst, rule.axis_name)
 
 
-def conclude(criterion: Criterion, found: Quantile, worst: Array) -> Calibration:
+def conclude(
+    criterion: Criterion, found: Quantile, worst: Array, axis_name: AxisName = None
+) -> Calibration:
     """From the quantile of the thresholds, as scores, and the worst case."""
+    worst = _shared(worst, axis_name)
     # Both bounds hold, and they may have been rounded differently.
     use_worst = found.is_fallback | (found.value > criterion.as_score(worst))
     inv_temp = jnp.where(use_worst, worst, criterion.as_score(found.value))
@@ -203,10 +206,20 @@ def _pooled(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _coverage(given: Arguments, inv_temp: Array, goal: Goal, axis_name: AxisName) -> Array:
-    candidates, inv_temp, goal = lax.stop_gradient((given.candidates(), inv_temp, goal))
+    judged = judge(*lax.stop_gradient((given.candidates(), inv_temp, goal)))
+    return share_covered(goal.criterion, *judged, axis_name)
+
+
+def judge(candidates: Candidates, inv_temp: Array, goal: Goal) -> tuple[Array, Array, Array]:
+    """Each instance's value of the criterion, its tolerance, and whether it counts."""
     value = goal.criterion.value(candidates, candidates.per_instance(inv_temp))
-    tol = goal.tolerance(candidates)
-    counted = counted_instances(candidates)
-    met = count(counted & goal.criterion.is_met(value, tol), axis_name)
+    return value, goal.tolerance(candidates) + jnp.zeros_like(value), counted_instances(candidates)
+
+
+def share_covered(
+    criterion: Criterion, value: Array, tol: Array, counted: Array, axis_name: AxisName
+) -> Array:
+    """The coverage, from the results of `judge`."""
+    met = count(counted & criterion.is_met(value, tol), axis_name)
     share = met.astype(value.dtype) / count(counted, axis_name).astype(value.dtype)
     return jnp.where(count(jnp.isnan(value) | jnp.isnan(tol), axis_name) > 0, jnp.nan, share)

@@ -17,6 +17,11 @@ def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which `x` may differ."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
 def as_real(name: str, value: Values) -> Any:
     """`value` as a JAX or NumPy array of real numbers."""
     array: Any = value

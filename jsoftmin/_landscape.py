@@ -1,14 +1,21 @@
 """How the prior's mass lies above the minimum: what descriptors and bounds are both made of."""
 
+import functools
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin._arguments import Arguments
-from jsoftmin._candidates import Tile
+from jsoftmin._autodiff import evaluated_by
+from jsoftmin._candidates import Candidates, Tile
 from jsoftmin._checks import Values
 from jsoftmin._gibbs import Gibbs, finite_candidates, finite_excess
+from jsoftmin._schedule import is_local, per_platform
+from jsoftmin._tiling import TILE_ELEMENTS, flatten_rows, in_slices, shape_of, tile_step
 
 
 class Landscape:
@@ -20,9 +27,8 @@ class Landscape:
       excess: The excess cost of the present candidates, and +inf elsewhere.
     """
 
-    def __init__(self, given: Arguments, inv_temp: Array | float = jnp.inf) -> None:
-        self.candidates = given.candidates()
-        self.inv_temp = self.candidates.per_instance(jnp.asarray(inv_temp))
+    def __init__(self, candidates: Candidates, inv_temp: Array) -> None:
+        self.candidates, self.inv_temp = candidates, inv_temp
         # The barrier stops XLA from folding constant costs, which is slow.
         fixed = Tile(lax.optimization_barrier(lax.stop_gradient(self.candidates)))
         invalid = fixed.is_invalid(fixed.sum(fixed.excess)) | ~(self.inv_temp >= 0)
@@ -80,8 +86,38 @@ class Landscape:
         return x * jnp.where(jnp.isnan(self.tile.best), jnp.nan, jnp.ones_like(self.tile.best))
 
     def per_row(self, x: Array, valid: Array | bool = True) -> Array:
-        """A row value as the user gets it: of the batch shape, and NaN for bad input."""
-        return self.or_nan(jnp.where(valid, x, jnp.nan))[..., 0]
+        """A row value, and NaN for bad input."""
+        return self.or_nan(jnp.where(valid, x, jnp.nan))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def survey(
+    formula: Callable[..., Array],
+    given: Arguments,
+    inv_temp: Array | float,
+    *per_instance: Array,
+    over_candidates: tuple[Any, ...] = (),
+) -> Array:
+    """``formula(landscape, *per_instance, *over_candidates)``, which a CPU takes in tiles."""
+    candidates = given.candidates()
+    values = (candidates.per_instance(jnp.asarray(x)) for x in (inv_temp, *per_instance))
+    rows = candidates, *values, *over_candidates
+
+    @jax.jit
+    def whole(candidates: Candidates, inv_temp: Array, *rest: Array) -> Array:
+        return formula(Landscape(candidates, inv_temp), *rest)[..., 0]
+
+    def in_tiles(*rows: Candidates | Array) -> Array:
+        flat = flatten_rows(rows)
+        step = tile_step(shape_of(flat), 0)
+        return per_platform(
+            rows,
+            cpu=lambda: in_slices(lambda x: whole(*x), flat, 0, step).reshape(given.batch_shape),
+            default=lambda: whole(*rows),
+        )
+
+    is_large = is_local(rows) and candidates.costs.size > TILE_ELEMENTS
+    return evaluated_by(in_tiles, whole, *rows) if is_large else whole(*rows)
 
 
 def check_epsilon(given: Arguments, epsilon: Values) -> Array:

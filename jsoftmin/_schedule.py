@@ -110,7 +110,7 @@ class Layout:
 
         any_needed = jnp.max(needed.astype(jnp.float32), initial=0) > 0  # Floats reduce faster.
         if otherwise is None:
-            return _or_zeros(any_needed, run)
+            return or_zeros(any_needed, run)
         return lax.cond(any_needed, run, lambda: otherwise(self, *rows))
 
     def _fold(self, combine: Callable[[Array, Array], Array], x: Array) -> Array:
@@ -191,7 +191,8 @@ def _end_fusion(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
-def _or_zeros(condition: Array, run: Callable[[], T]) -> T:
+def or_zeros(condition: Array, run: Callable[[], T]) -> T:
+    """`run()` if the condition holds, and else zeros of the same types."""
     run = jax.jit(run)  # Traced once, for both uses.
     shapes = jax.eval_shape(run)
     return lax.cond(condition, run, lambda: jax.tree.map(jnp.zeros_like, shapes))
@@ -236,7 +237,7 @@ def _from_memory(kernel: Callable[..., T], layout: Layout, rows: Any) -> T:
     """Runs the kernel in a branch that is always taken. XLA stores a branch's operands."""
     leaf = jax.tree.leaves(rows)[0]
     first = leaf[(0,) * leaf.ndim]
-    return _or_zeros(
+    return or_zeros(
         jnp.isnan(first) | (first <= jnp.inf),
         lambda: kernel(dataclasses.replace(layout, stored=True), *rows),
     )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsoftmin._autodiff import evaluated_by
-from jsoftmin._candidates import Candidates
+from jsoftmin._candidates import Candidates, Tile
 from jsoftmin._gibbs import Gibbs, relax
 
 
@@ -41,6 +41,8 @@ def spread(candidates: Candidates) -> Array:
     def formula(c: Candidates) -> Array:
         return relax(c.finite_only(), c.per_instance(jnp.zeros(()))).error
 
-    return evaluated_by(
-        lambda c: c.map(lambda tile: tile.finite_only().mean_excess()), formula, candidates
-    )
+    def kernel(tile: Tile) -> Array:
+        mean = tile.finite_only().mean_excess()
+        return jnp.where(tile.is_invalid(mean), jnp.nan, mean)
+
+    return evaluated_by(lambda c: c.map(kernel), formula, candidates)

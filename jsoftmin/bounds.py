@@ -21,7 +21,7 @@ from jsoftmin._arguments import Arguments, check_arguments
 from jsoftmin._candidates import Candidates
 from jsoftmin._checks import Values
 from jsoftmin._gibbs import relax
-from jsoftmin._landscape import Landscape, check_epsilon, over_inv_temp, ratio
+from jsoftmin._landscape import Landscape, check_epsilon, over_inv_temp, ratio, survey
 from jsoftmin._solver import noise, tighten
 
 __all__ = [
@@ -270,7 +270,7 @@ def worst_case_inv_temp(
       6.932
     """
     given = check_arguments(costs, axis, weights, where, maximize)
-    return _worst_case_inv_temp(given, given.check_tol(tol))
+    return survey(_worst_case_inv_temp, given, jnp.inf, given.check_tol(tol))
 
 
 def near_optimal_inv_temp(
@@ -293,34 +293,30 @@ def near_optimal_inv_temp(
       5.068
     """
     given = check_arguments(costs, axis, weights, where, maximize)
-    return _near_optimal_inv_temp(given, given.check_tol(tol), check_epsilon(given, epsilon))
+    limits = given.check_tol(tol), check_epsilon(given, epsilon)
+    return survey(_near_optimal_inv_temp, given, jnp.inf, *limits)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _bound(
     formula: Callable[..., Array], side: int, given: Arguments, inv_temp: Array, *epsilon: Array
 ) -> Array:
-    landscape = Landscape(given, inv_temp)
-    widths = [landscape.candidates.per_instance(x) for x in epsilon]
-    value = formula(landscape, *widths) * (1 + side * noise(landscape.tile.dtype))
-    return _finish(landscape, value, *(x >= 0 for x in widths))
+    def rounded(landscape: Landscape, *widths: Array) -> Array:
+        value = formula(landscape, *widths) * (1 + side * noise(landscape.tile.dtype))
+        return _finish(landscape, value, *(x >= 0 for x in widths))
+
+    return survey(rounded, given, inv_temp, *epsilon)
 
 
 def _finish(landscape: Landscape, value: Array, valid: Array | bool = True) -> Array:
     return landscape.per_row(jnp.where(landscape.tile.is_empty(), 0, value), valid)
 
 
-@jax.jit
-def _worst_case_inv_temp(given: Arguments, tol: Array) -> Array:
-    landscape = Landscape(given)
-    tol = landscape.candidates.per_instance(tol)
+def _worst_case_inv_temp(landscape: Landscape, tol: Array) -> Array:
     return _finish(landscape, _criteria.worst_case(landscape.tile, tol), tol > 0)
 
 
-@jax.jit
-def _near_optimal_inv_temp(given: Arguments, tol: Array, epsilon: Array) -> Array:
-    landscape = Landscape(given)
-    tol, epsilon = map(landscape.candidates.per_instance, (tol, epsilon))
+def _near_optimal_inv_temp(landscape: Landscape, tol: Array, epsilon: Array) -> Array:
     room = jnp.where(tol == jnp.inf, tol, tighten(tol) - epsilon)
     nats = _surprise(landscape, landscape.within(epsilon))
     value = jnp.where(room > 0, nats / jnp.where(room > 0, room, 1), jnp.inf)

@@ -18,7 +18,7 @@ from jsoftmin import _statistics
 from jsoftmin._arguments import Arguments, check_arguments
 from jsoftmin._candidates import Candidates, Tile
 from jsoftmin._checks import Values
-from jsoftmin._landscape import Landscape, check_epsilon, over_inv_temp, ratio
+from jsoftmin._landscape import Landscape, check_epsilon, over_inv_temp, ratio, survey
 
 __all__ = [
     "cost_variance",
@@ -154,7 +154,7 @@ def spread(
       >>> print(geometry.spread([1.0, 4.0, float("inf")]))
       1.5
     """
-    return mean_excess(costs, 0, axis=axis, weights=weights, where=where, maximize=maximize)
+    return _spread(check_arguments(costs, axis, weights, where, maximize))
 
 
 def mean_excess(
@@ -385,25 +385,30 @@ def _check_index(given: Arguments, name: str, index: int) -> int:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _describe(
-    descriptor: Callable[[Landscape], Array], given: Arguments, *inv_temp: Array
+    descriptor: Callable[[Landscape], Array], given: Arguments, inv_temp: Array | float = jnp.inf
 ) -> Array:
-    landscape = Landscape(given, *inv_temp)
-    return landscape.per_row(descriptor(landscape))
+    return survey(lambda landscape: landscape.per_row(descriptor(landscape)), given, inv_temp)
 
 
 @jax.jit
 def _excess_costs(given: Arguments) -> Array:
-    landscape = Landscape(given)
+    landscape = Landscape(given.candidates(), jnp.asarray(jnp.inf))
     return jnp.moveaxis(landscape.or_nan(landscape.excess), -1, given.axis)
+
+
+@jax.jit
+def _spread(given: Arguments) -> Array:
+    return _statistics.spread(given.candidates())[..., 0]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _near_optimal(
     measure: Callable[[Landscape, Array], Array], given: Arguments, epsilon: Array
 ) -> Array:
-    landscape = Landscape(given)
-    epsilon = landscape.candidates.per_instance(epsilon)
-    return landscape.per_row(measure(landscape, landscape.within(epsilon)), epsilon >= 0)
+    def formula(landscape: Landscape, epsilon: Array) -> Array:
+        return landscape.per_row(measure(landscape, landscape.within(epsilon)), epsilon >= 0)
+
+    return survey(formula, given, jnp.inf, epsilon)
 
 
 def _top_two_gap(landscape: Landscape) -> Array:
@@ -451,8 +456,9 @@ def _relative_sample_size(landscape: Landscape) -> Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array:
-    landscape = Landscape(given, inv_temp)
-    candidates, live = landscape.candidates, landscape.excess < jnp.inf
+    candidates = given.candidates()
+    landscape = Landscape(candidates, candidates.per_instance(inv_temp))
+    live = landscape.excess < jnp.inf
 
     def both(x: Array) -> tuple[Array, ...]:
         return tuple(x[..., i : i + 1] for i in pair)
@@ -464,15 +470,19 @@ def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array
     certain = jnp.where(cost_j < cost_k, jnp.inf, -jnp.inf)
     odds = jnp.where((landscape.inv_temp == jnp.inf) & (cost_j != cost_k), certain, odds)
     odds = jnp.where(live_j & live_k, odds, jnp.where(live_j, jnp.inf, -jnp.inf))
-    return landscape.per_row(odds, live_j | live_k)
+    return landscape.per_row(odds, live_j | live_k)[..., 0]
 
 
 @jax.jit
 def _variational_objective(given: Arguments, inv_temp: Array, distribution: Array) -> Array:
-    landscape = Landscape(given, inv_temp)
+    other = dataclasses.replace(given, weights=distribution).candidates().weights
+    return survey(_objective, given, inv_temp, over_candidates=(other,)).astype(given.costs.dtype)
+
+
+def _objective(landscape: Landscape, distribution: Array) -> Array:
     candidates, row_sum = landscape.candidates, landscape.tile.layout.sum
     w = _normalized_prior(candidates)
-    q = _normalized_prior(dataclasses.replace(given, weights=distribution).candidates())
+    q = _normalized_prior(dataclasses.replace(candidates, weights=distribution))
     live = landscape.excess < jnp.inf
     divergence = row_sum(_divergence_terms(jnp.where(live, q, 0), w))
     # At λ = 0 only the prior is finite, and it must not be refused for its rounding.
@@ -486,7 +496,7 @@ def _variational_objective(given: Arguments, inv_temp: Array, distribution: Arra
         mean + candidates.signed(penalty),
     )
     valid = (row_sum(q) > 0) | landscape.tile.is_empty()
-    return landscape.per_row(value, valid).astype(given.costs.dtype)
+    return landscape.per_row(value, valid)
 
 
 def _normalized_prior(candidates: Candidates) -> Array:

@@ -328,3 +328,15 @@ def test_a_prior_can_flip_the_order_of_the_weights_and_raise_the_entropy():
 def test_under_a_uniform_prior_entropy_and_divergence_sum_to_log_n(costs, inv_temp):
     got = optimized(np.tile(costs, (N, 1)), inv_temp, weights=None)
     assert_allclose(got["entropy"] + got["kl_to_prior"], np.log(N), 1e-6)
+
+
+def test_large_input_is_tiled_with_the_same_values_and_gradients(rng):
+    costs = rng.random((3, 2001, 100), np.float32)
+    inv_temp, where = rng.uniform(1, 9, (3, 2001)).astype(np.float32), rng.random(100) < 0.9
+    p = np.exp(-inv_temp[..., None] * np.float64(costs)) * where
+    p /= p.sum(-1, keepdims=True)
+    centred = costs - (p * costs).sum(-1, keepdims=True)
+    value, backward = jax.vjp(lambda x: geometry.mean_cost(x, inv_temp, where=where), costs)
+    assert_allclose(value, (p * costs).sum(-1), 1e-5)
+    expected = p * (1 - inv_temp[..., None] * centred)
+    assert_allclose(backward(jnp.ones_like(value))[0], expected, 1e-4, 1e-6)

@@ -10,7 +10,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
-from jsoftmin import _blocks, _matrix, _program, _unrolling, pairwise
+from jsoftmin import pairwise
+from jsoftmin.pairwise import _blocks, _matrix, _program, _unrolling
 from tests import oracle
 
 N, M = 11, 7

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jsoftmin._arguments import Arguments
-from jsoftmin._blocks import varying_axes
 from jsoftmin._candidates import Candidates
+from jsoftmin._checks import varying_axes
 from jsoftmin._rules import check_pool
 from jsoftmin._selection import axis_names
 from jsoftmin.layer._settings import Settings

@@ -4,7 +4,6 @@ The function is ``function(rows, shared)``. It treats rows independently and ret
 one entry a row. A leaf of `rows` has the leading length of the first, or 1 if all rows share it.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._autodiff import partial_jvp
-from jsoftmin._schedule import _or_zeros
+from jsoftmin._checks import varying_axes
+from jsoftmin._schedule import or_zeros
 
 T = TypeVar("T")
 
@@ -101,28 +100,6 @@ def on_shards(function: Callable[[Any, Any], T], rows: Any, shared: Any) -> T:
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
 
 
-def in_two_passes(
-    fast: Callable[..., Array], formula: Callable[..., Array], *arguments: Any
-) -> Array:
-    """The value of `fast`, with the derivatives of an equal `formula` that runs in blocks.
-
-    This is `evaluated_by`, but for its checkpoint policy, which would store every block.
-    """
-    function = functools.partial(_in_two_passes, fast, formula)
-    return jax.checkpoint(function, prevent_cse=False)(arguments)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _in_two_passes(fast: Callable[..., Array], _: Any, arguments: tuple[Any, ...]) -> Array:
-    return fast(*arguments)
-
-
-@functools.partial(_in_two_passes.defjvp, symbolic_zeros=True)
-def _in_two_passes_jvp(fast: Any, formula: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    _, tangent = partial_jvp(formula, primals[0], tangents[0])
-    return in_two_passes(fast, formula, *primals[0]), tangent
-
-
 def for_each_row(x: Array, count: int) -> Array:
     """`count` copies of `x`, whose gradients are cheap to sum."""
 
@@ -145,7 +122,7 @@ def stored(function: Callable[[], Array]) -> Array:
     always = lax.platform_dependent(
         cpu=lambda: lax.optimization_barrier(jnp.array(True)), default=lambda: jnp.array(True)
     )
-    return lax.optimization_barrier(_or_zeros(always, function))
+    return lax.optimization_barrier(or_zeros(always, function))
 
 
 @jax.custom_batching.custom_vmap
@@ -158,11 +135,6 @@ def anywhere(flags: Array) -> Array:
 @anywhere.def_vmap
 def _anywhere_in_batch(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
     return anywhere(flags), False
-
-
-def varying_axes(x: Any) -> frozenset[Any]:
-    """The axes of an enclosing `shard_map` along which `x` may differ."""
-    return jax.typeof(x).manual_axis_type.varying
 
 
 def varying_along(axes: frozenset[Any], tree: T) -> T:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Primitive
 
-from jsoftmin import _unrolling
+from jsoftmin.pairwise import _unrolling
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 

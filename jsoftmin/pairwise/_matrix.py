@@ -11,23 +11,22 @@ import numpy as np
 from jax import Array, lax
 
 from jsoftmin import _checks
-from jsoftmin._arguments import Arguments, _check_weights
-from jsoftmin._blocks import (
+from jsoftmin._arguments import Arguments, check_weights
+from jsoftmin._autodiff import evaluated_by
+from jsoftmin._candidates import Candidates, with_rank
+from jsoftmin._checks import Values, varying_axes
+from jsoftmin._schedule import per_platform
+from jsoftmin.pairwise._blocks import (
     anywhere,
     for_each_row,
     in_blocks,
-    in_two_passes,
     on_shards,
     only_at,
     stored,
     varying_along,
-    varying_axes,
 )
-from jsoftmin._candidates import Candidates, with_rank
-from jsoftmin._checks import Values
-from jsoftmin._program import Footprint, Program, trace
-from jsoftmin._schedule import per_platform
-from jsoftmin._unrolling import split
+from jsoftmin.pairwise._program import Footprint, Program, trace
+from jsoftmin.pairwise._unrolling import split
 
 T = TypeVar("T")
 PairFunction: TypeAlias = Callable[[Any, Any], Any]
@@ -37,6 +36,8 @@ PairFunction: TypeAlias = Callable[[Any, Any], Any]
 _VALUE_PAIRS = 2**21, 2**24
 _DERIVATIVE_PAIRS = 2**19, 2**23
 _FUSED_NUMBERS = 16  # A cost with more intermediate numbers than this gets smaller blocks.
+
+in_two_passes = functools.partial(evaluated_by, recompute=True)
 
 
 @jax.tree_util.register_dataclass
@@ -223,9 +224,7 @@ def check_matrix(
     if matrix.shape[1] == 0:
         raise ValueError("y has no candidates. Give at least one; it may be masked with `where`.")
     mask = _checks.check_mask(where, matrix.shape, "the cost matrix")
-    if weights is not None and not normalize:
-        raise ValueError("normalize=False has no prior, so it takes no weights. Drop one of them.")
-    prior = None if weights is None else _check_weights(weights, matrix.outline.costs, 1, mask)
+    prior = check_weights(weights, matrix.outline.costs, 1, mask, normalize)
     return dataclasses.replace(matrix, weights=prior, where=mask)
 
 

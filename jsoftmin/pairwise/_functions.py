@@ -1,7 +1,4 @@
-"""The soft-min, thresholds and calibration over a cost matrix that is never stored.
-
-The matrix is ``cost_fn(x[i], y[j])``. Each row is an instance, and each ``y[j]`` a candidate.
-"""
+"""The core's functions of costs, composed over the blocks of a lazy matrix."""
 
 import functools
 from fractions import Fraction
@@ -14,19 +11,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jsoftmin import _checks
-from jsoftmin._blocks import in_two_passes
-from jsoftmin._calibration import Calibration, _shared, conclude
+from jsoftmin._calibration import Calibration, conclude, judge, share_covered
 from jsoftmin._candidates import Candidates, Tile
 from jsoftmin._checks import Values
 from jsoftmin._gibbs import relax
 from jsoftmin._goal import Goal, check_goal
-from jsoftmin._matrix import Matrix, PairFunction, check_matrix
 from jsoftmin._rules import Rule, check_pool, check_rule, quantile
 from jsoftmin._sample import counted_instances
-from jsoftmin._selection import AxisName, count
+from jsoftmin._selection import AxisName
 from jsoftmin._threshold import as_root, solve_batch
-
-__all__ = ["calibrate", "coverage", "pairwise_softmin", "threshold"]
+from jsoftmin.pairwise._matrix import Matrix, PairFunction, check_matrix, in_two_passes
 
 
 def pairwise_softmin(
@@ -228,21 +222,13 @@ def _calibrate(matrix: Matrix, goal: Goal, rule: Rule) -> tuple[Calibration, Arr
     if matrix.shape[0] != 0:
         arguments = matrix, goal, roots, counted, lax.stop_gradient(rule)
         moving = in_two_passes(lambda matrix, goal, roots, *_: roots, selected, *arguments)
-    worst = _shared(goal.worst_case(matrix.outline), rule.axis_name)
-    return conclude(goal.criterion, quantile(as_score(moving), counted, rule), worst), roots
+    found, worst = quantile(as_score(moving), counted, rule), goal.worst_case(matrix.outline)
+    return conclude(goal.criterion, found, worst, rule.axis_name), roots
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _coverage(matrix: Matrix, inv_temp: Array, goal: Goal, axis_name: AxisName) -> Array:
-    def kernel(block: Candidates, inv_temp: Array, goal: Goal) -> tuple[Array, Array, Array]:
-        value = goal.criterion.value(block, block.per_instance(inv_temp))
-        tol = jnp.broadcast_to(goal.tolerance(block), value.shape)
-        return value, tol, counted_instances(block)
-
-    value, tol, counted = matrix.map(kernel, inv_temp, goal)
-    met = count(counted & goal.criterion.is_met(value, tol), axis_name)
-    share = met.astype(value.dtype) / count(counted, axis_name).astype(value.dtype)
-    return jnp.where(count(jnp.isnan(value) | jnp.isnan(tol), axis_name) > 0, jnp.nan, share)
+    return share_covered(goal.criterion, *matrix.map(judge, inv_temp, goal), axis_name)
 
 
 def _name_bad_pair(matrix: Matrix, roots: Array) -> None:
