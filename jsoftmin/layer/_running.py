@@ -1,5 +1,6 @@
 """The running temperature: the conformal quantile over a window of the latest instances."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -35,24 +36,23 @@ def update(settings: Settings, state: State, candidates: Candidates, axes: Axes)
     single = jax.custom_batching.custom_vmap(lambda *arguments: plain(*arguments))
 
     @single.def_vmap
-    def as_batch(size: int, batched: Any, *arguments: Any) -> tuple[State, State]:
+    def as_batch(
+        size: int, batched: Any, settings: Settings, state: State, rows: Candidates
+    ) -> Any:
         is_ensemble = any(jax.tree.leaves(batched[:2]))
         if is_ensemble:
             in_axes = tuple(jax.tree.map(lambda x: 0 if x else None, batched))
-            result = jax.vmap(plain, in_axes)(*arguments)
+            result = jax.vmap(plain, in_axes)(settings, state, rows)
         elif settings.gradient != "stop" and settings.temperature == "calibrated":
             raise ValueError(
                 f"gradient={settings.gradient!r} joins the instances of a batch, which an unnamed "
                 "vmap hides. Give the vmap and the layer the same axis_name."
             )
         else:
-            rows = jax.tree.map(lambda x, has: x if has else x[None], arguments[2], batched[2])
-            costs = rows.costs
-            if len(costs) != size:
-                costs = jnp.broadcast_to(costs, (size, costs.shape[-1]))
-            result = plain(
-                *arguments[:2], Candidates(costs, rows.weights, rows.where, rows.maximize)
-            )
+            rows = jax.tree.map(lambda x, has: x if has else x[None], rows, batched[2])
+            if not batched[2].costs:
+                rows = dataclasses.replace(rows, costs=jnp.repeat(rows.costs, size, 0))
+            result = plain(settings, state, rows)
         return result, jax.tree.map(lambda _: is_ensemble, result)
 
     return single(settings, state, candidates)
