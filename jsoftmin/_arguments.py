@@ -88,9 +88,13 @@ def check_arguments(
     where: Values | None,
     maximize: bool,
     normalize: bool = True,
+    keep_level: bool = False,
 ) -> Arguments:
-    """Checks the arguments that every function of costs takes."""
-    array = _checks.as_floats("costs", costs)
+    """Checks the arguments that every function of costs takes.
+
+    Unless `keep_level`, the result may differ from the costs by a constant in each instance.
+    """
+    array = _checks.as_real("costs", costs)
     try:
         axis = operator.index(axis)
     except TypeError:
@@ -109,8 +113,47 @@ def check_arguments(
             "Give at least one; it may be masked with `where`."
         )
     mask = _checks.check_mask(where, array.shape, "costs")
-    prior = check_weights(weights, array, axis, mask, normalize)
-    return Arguments(array, prior, mask, axis, bool(maximize))
+    if keep_level or not _would_round(array):
+        array = _checks.as_floats("costs", array)
+        prior = check_weights(weights, array, axis, mask, normalize)
+        return Arguments(array, prior, mask, axis, bool(maximize))
+
+    like: Any = jax.ShapeDtypeStruct(array.shape, _checks.float_type(array.dtype))
+    prior = check_weights(weights, like, axis, mask, normalize)
+    if not (_checks.is_traced(prior) or _checks.is_traced(mask)):
+        present = True if mask is None else np.asarray(mask)
+        if prior is not None:
+            present = present & (along_axis(np.asarray(prior), axis, array.ndim) > 0)
+        array = _from_best(array, axis, present, bool(maximize))
+    return Arguments(_checks.as_floats("costs", array), prior, mask, axis, bool(maximize))
+
+
+def _would_round(costs: Any) -> bool:
+    if isinstance(costs, jax.Array):
+        return False
+    return (
+        costs.dtype.itemsize + (costs.dtype.kind in "iu") > _checks.float_type(costs.dtype).itemsize
+    )
+
+
+def _from_best(costs: np.ndarray, axis: int, present: Any, maximize: bool) -> np.ndarray:
+    """Each cost less its instance's best, so that rounding a large offset loses no gap."""
+    is_float = costs.dtype.kind == "f"
+    low, high = (
+        (-np.inf, np.inf) if is_float else (np.iinfo(costs.dtype).min, np.iinfo(costs.dtype).max)
+    )
+    extreme: Any = np.maximum if maximize else np.minimum
+    best = extreme.reduce(
+        costs, axis, keepdims=True, where=present, initial=low if maximize else high
+    )
+    if is_float:
+        with np.errstate(over="ignore"):
+            return costs - np.where(np.isfinite(best), best, 0)
+    # A difference may wrap round as a signed integer, but is right as an unsigned one.
+    distance = (np.maximum(costs, best) - np.minimum(costs, best)).astype(
+        f"u{costs.dtype.itemsize}"
+    )
+    return np.where(costs < best, -1.0, 1.0) * distance
 
 
 def check_weights(

@@ -43,11 +43,9 @@ def as_real(name: str, value: Values) -> Any:
 def as_floats(name: str, value: Values) -> Array:
     """`value` as a floating-point JAX array. Integers take JAX's default float type."""
     array = as_real(name, value)
-    floating = array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating)
     if isinstance(array, jax.Array):
-        return array if floating else array.astype(float)
-    keeps_type = floating and array.dtype.itemsize <= 8
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.type if keeps_type else float)
+        return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+    dtype = float_type(array.dtype)
     try:
         with np.errstate(over="raise"):
             return jax.device_put(array.astype(dtype, copy=False))
@@ -55,6 +53,12 @@ def as_floats(name: str, value: Values) -> Array:
         raise ValueError(
             f"{name} holds finite values too large for {dtype}. Rescale them or enable float64."
         ) from None
+
+
+def float_type(dtype: np.dtype) -> np.dtype:
+    """The type that `as_floats` gives to a NumPy array of this one."""
+    floating = dtype.kind == "f" or jnp.issubdtype(dtype, jnp.floating)
+    return jax.dtypes.canonicalize_dtype(dtype.type if floating and dtype.itemsize <= 8 else float)
 
 
 def working_dtype(dtype: DTypeLike) -> np.dtype:

@@ -85,7 +85,7 @@ def _calibrate(options: argparse.Namespace) -> str:
             criterion=options.criterion,
             max_candidates=options.max_candidates,
         )
-        add_files(partial, options.files, options.key, options.axis, options.maximize)
+        add_files(partial, options.files, options.key, options.axis)
         result = partial.finish(options.alpha, confidence=options.confidence)
         if not options.json:
             return _report(result, **goal)

@@ -19,7 +19,7 @@ _MAP_BYTES, _STRIPS = 2**26, 32
 
 
 def add_files(
-    partial: PartialCalibration, paths: Sequence[Path], key: str | None, axis: int, maximize: bool
+    partial: PartialCalibration, paths: Sequence[Path], key: str | None, axis: int
 ) -> None:
     """Checks every header, then reads the costs in the widest working type that any file has."""
     files, lengths, total = [], [], 0
@@ -46,7 +46,7 @@ def add_files(
     with progress_bar(total, True) as bar:
         for file in files:
             with naming(file.path), file.open() as mapped:
-                costs = _Windows(mapped, dtype, axis, maximize)
+                costs = _Windows(mapped, dtype)
                 partial.add(Batch(costs), axis=axis, on_read=bar.update)
 
 
@@ -63,17 +63,14 @@ def naming(path: Path) -> Iterator[None]:
 class _Windows:
     """An array whose slices each have a map of their own, and span the candidate axis."""
 
-    def __init__(
-        self, mapped: Callable[[], np.ndarray], dtype: np.dtype, axis: int, maximize: bool
-    ) -> None:
+    def __init__(self, mapped: Callable[[], np.ndarray], dtype: np.dtype) -> None:
         array = mapped()
         self.shape, self.strides, self.dtype = array.shape, array.strides, dtype
-        self._mapped, self._axis, self._maximize = mapped, axis, maximize
+        self._mapped = mapped
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        costs = _without_offset(self._read(index), self._axis, self._maximize)
-        # A type wider than float64 is left for the core to narrow, which checks for overflow.
-        return costs.astype(np.promote_types(costs.dtype, self.dtype), copy=False)
+        costs = self._read(index)
+        return costs if working_type(costs.dtype) == self.dtype else costs.astype(self.dtype)
 
     def _read(self, index: tuple[slice, ...]) -> np.ndarray:
         window = np.asarray(self._mapped())[index]
@@ -87,16 +84,3 @@ class _Windows:
             part = (slice(None),) * slowest + (slice(start, start + step),)
             copy[part] = self._mapped()[index][part]
         return copy
-
-
-def _without_offset(costs: np.ndarray, axis: int, maximize: bool) -> np.ndarray:
-    """Centres the types that are finer than float64, before they are rounded to it."""
-    if costs.dtype.itemsize < (8 if costs.dtype.kind in "iu" else 9):
-        return costs
-    best = (np.max if maximize else np.min)(costs, axis, keepdims=True)
-    best = np.where(np.isfinite(best), best, 0)
-    if costs.dtype.kind == "f":
-        return costs - best
-    # The difference may wrap round as a signed integer, but is right as an unsigned one.
-    excess = (best - costs if maximize else costs - best).astype(np.uint64).astype(np.float64)
-    return -excess if maximize else excess

@@ -47,7 +47,7 @@ def softmin(
       >>> print(jsm.softmin([0.0, 1.0, 2.0], 0.0))
       1.0
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    given = check_arguments(costs, axis, weights, where, maximize, normalize, keep_level=True)
     return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
 
 
@@ -68,7 +68,7 @@ def mellowmax(
       >>> print(f"{jsm.mellowmax([0.0, 1.0, 2.0], 2.0):.4f}")
       1.5222
     """
-    given = check_arguments(values, axis, weights, where, True, normalize)
+    given = check_arguments(values, axis, weights, where, True, normalize, keep_level=True)
     return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
 
 

@@ -193,7 +193,7 @@ def mean_cost(
       >>> print(f"{geometry.mean_cost([1.0, 2.0], 1.0):.4f}")
       1.2689
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_arguments(costs, axis, weights, where, maximize, keep_level=True)
     return _describe(_mean_cost, given, given.check_inv_temp(inv_temp)).astype(given.costs.dtype)
 
 
@@ -363,7 +363,7 @@ def variational_objective(
       >>> print(f"{geometry.variational_objective([0.0, 1.0], 2.0, [1.0, 0.0]):.4f}")
       0.3466
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_arguments(costs, axis, weights, where, maximize, keep_level=True)
     try:
         other = check_arguments(given.costs, axis, distribution, given.where, maximize)
     except (TypeError, ValueError) as error:

@@ -88,3 +88,23 @@ def test_the_import_is_small_and_documented():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert {"flax", "equinox", "optax", "matplotlib"}.isdisjoint(loaded.stdout.split())
+
+
+@pytest.mark.parametrize("offset", [1e8, -1e15, 2**62, np.int32(2**30), np.uint64(2**63)])
+@pytest.mark.parametrize("maximize", [False, True])
+def test_an_offset_that_float32_would_swallow(offset, maximize):
+    small = np.array([[0, 1, 3], [2, 0, 9]] * 10, np.asarray(offset).dtype)
+    costs, where = small + offset, np.array([True, True, False])
+    costs[:, 2] = 0  # Far from the others, and not to be measured from.
+    for options in {"where": where}, {"weights": [1, 2, 0]}:
+        options["maximize"] = maximize
+        for f, value in (jsm.threshold, 0.1), (jsm.gibbs_weights, 2), (jsm.relaxation_error, 2):
+            expected = f(np.float32(small), value, **options)
+            assert expected.any()
+            np.testing.assert_allclose(f(costs, value, **options), expected, 1e-6)
+    expected = jsm.calibrate(np.float32(small), 0.1).inv_temp
+    assert jsm.calibrate(small + offset, 0.1).inv_temp == expected
+    np.testing.assert_allclose(
+        jsm.calibrate_batches([small + offset], 0.1).inv_temp, expected, 1e-5
+    )
+    np.testing.assert_allclose(jsm.softmin(small + offset, 2), float(offset), 1e-6)

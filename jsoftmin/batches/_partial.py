@@ -31,7 +31,7 @@ _DEVICE_SHAPES = 4  # Batches of this many shapes are solved where they lie; oth
 class PartialCalibration:
     """The thresholds of the instances seen so far. It changes in place, and is not a pytree.
 
-    The arguments are those of `calibrate_batches`. A method that raises changes nothing.
+    The arguments are those of `calibrate_batches`. A batch that raises leaves no trace.
 
     Examples:
       >>> from jsoftmin.batches import PartialCalibration

@@ -159,7 +159,9 @@ class Rule(abc.ABC):
         return jnp.zeros_like(inv_temp)
 
     def _check(self, losses: Values) -> Arguments:
-        given = check_arguments(losses, self.axis, self.prior, self.where, self.maximize)
+        given = check_arguments(
+            losses, self.axis, self.prior, self.where, self.maximize, keep_level=True
+        )
         shape = np.shape(self.inv_temp)
         _checks.check_broadcasts("inv_temp", shape, given.batch_shape, "the batch shape")
         return given

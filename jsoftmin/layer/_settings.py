@@ -45,7 +45,7 @@ class Settings:
 
     def check(self, costs: Values, weights: Values | None, where: Values | None) -> Arguments:
         """Checks the arguments of a call."""
-        return check_arguments(costs, self.axis, weights, where, self.maximize)
+        return check_arguments(costs, self.axis, weights, where, self.maximize, keep_level=True)
 
 
 def configure(

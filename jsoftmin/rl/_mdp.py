@@ -71,7 +71,7 @@ def make_mdp(
             f"costs must have shape (states, actions), with one of each or more, got {costs.shape}."
             " Use jax.vmap for a batch of processes."
         )
-    given = check_arguments(costs, -1, weights, where, maximize)
+    given = check_arguments(costs, -1, weights, where, maximize, keep_level=True)
     transitions = _checks.as_floats("transitions", transitions)
     successors = _check_shapes(costs.shape, transitions.shape, next_states)
     gamma = _checks.as_floats("discount", discount)
