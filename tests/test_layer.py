@@ -63,7 +63,8 @@ def one_by_one(state, costs):
 
 def test_the_first_step_uses_the_batch_quantile(dtype):
     costs = draw(dtype=dtype)
-    values, state = train(costs)
+    with jax.numpy_dtype_promotion("strict" if dtype == np.float64 else "standard"):
+        values, state = train(costs)
     assert_allclose(state.inv_temp, exact_quantile(costs), rtol=1e-4)
     assert_allclose(values, costs.min(-1) + oracle.errors(costs, state.inv_temp), atol=1e-6)
     assert values.dtype == dtype

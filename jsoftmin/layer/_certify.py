@@ -164,20 +164,21 @@ def _calibrate(
     typical = stored(spreads._replace(size=jnp.where(apart, spreads.size, 0)).typical(axes))
     typical = jnp.where(typical > 0, typical, 1)  # They may have only one finite cost each.
 
+    typical = typical.astype(spreads.size.dtype)
     size = spreads.beside(typical)
     scores = thresholds(settings, candidates, size, typical)
     ranked = eligible & ~apart & ((size > FLAT * typical) | (scores > 0))
     found = quantile(scores, ranked | jnp.isnan(scores), rule)
     value = at_least_one_positive(found.value, jnp.where(ranked, scores, 0), axes)
 
-    tightest = tolerances(settings, FLOOR * typical.astype(size.dtype), typical)
+    tightest = tolerances(settings, FLOOR * typical, typical)
     worst = _worst_case(given, tightest, axes)
     inv_temp = stored(jnp.where(count(eligible, axes) > 0, jnp.minimum(value, worst), jnp.nan))
     succeeded = inv_temp > 0
     state = state._replace(
         status=jnp.where(succeeded, CERTIFIED, UNCALIBRATED).astype(jnp.int32),
         inv_temp=jnp.where(succeeded, inv_temp, 0),
-        typical_spread=jnp.where(succeeded, typical, 0),
+        typical_spread=jnp.where(succeeded, stored(typical), 0),
     )
     return Calibration(inv_temp, stored(worst), *found[1:]), state
 

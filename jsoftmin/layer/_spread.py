@@ -51,7 +51,8 @@ class Spreads(NamedTuple):
 
     def beside(self, typical: Array) -> Array:
         """The sizes, with 0 for the suspects that dwarf a typical spread."""
-        return jnp.where(self.is_suspect & (self.size / GAP > typical), 0, self.size)
+        dwarfs = self.size / GAP > typical.astype(self.size.dtype)
+        return jnp.where(self.is_suspect & dwarfs, 0, self.size)
 
     def typical(self, axis_name: AxisName = None, select: Select = kth_smallest) -> Array:
         """The median of the spreads that are neither flat nor sentinels; 0 if there is none."""
