@@ -18,6 +18,7 @@ from benchmarks import (
     growth,
     inputs,
     interfaces,
+    layer,
     pairwise,
     peers,
     timing,
@@ -119,6 +120,7 @@ def main():
         "functions": functions.measure,
         "growth": growth.measure,
         "start": growth.start_up,
+        "layer": layer.measure,
         "pairwise": pairwise.measure,
         "files": files.measure,
     }

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin._schedule import is_local
-from jsoftmin._selection import AxisName, axis_names
+from jsoftmin._selection import AxisName, across, axis_names
 
 _FEW_GROUPS = 8  # Up to here a masked sum for each group beats a scatter.
 _CHAIN = 32  # A scatter adds one by one, so floats go to bins of about this many.
@@ -52,19 +52,19 @@ class Grouping:
 
     def any(self, mask: Array) -> Array:
         """Whether any entry is true, in any group."""
-        return lax.pmax(jnp.any(mask).astype(jnp.int32), self.axes) > 0
+        return across(lax.pmax, jnp.any(mask).astype(jnp.int32), self.axes) > 0
 
     def total(self, x: Array) -> Array:
         """Each group's sum."""
         x = jnp.where(self.members, x, 0)
         if not self.is_scattered:
-            return lax.psum(jnp.sum(x, tuple(range(len(self.shape))), x.dtype), self.axes)
+            return across(lax.psum, jnp.sum(x, tuple(range(len(self.shape))), x.dtype), self.axes)
         bins = 1 if x.dtype == jnp.int32 else max(1, x.size // (_CHAIN * self.size))
         bin_index = jnp.arange(x.size, dtype=jnp.int32) % bins
         sums = (
             jnp.zeros((self.size, bins), x.dtype).at[self.labels.ravel(), bin_index].add(x.ravel())
         )
-        return lax.psum(jnp.sum(sums, 1, x.dtype), self.axes)
+        return across(lax.psum, jnp.sum(sums, 1, x.dtype), self.axes)
 
     def first(self, mask: Array) -> Array:
         """The mask with only each group's first true entry left."""
@@ -79,7 +79,7 @@ class Grouping:
             least = jax.ops.segment_min(index.ravel(), self.labels.ravel(), self.size)
         else:
             least = jnp.min(index, tuple(range(len(self.shape))), initial=last)
-        return (index == self.lookup(lax.pmin(least, self.axes))) & (index < last)
+        return (index == self.lookup(across(lax.pmin, least, self.axes))) & (index < last)
 
 
 def first_true(mask: Array) -> Array:

@@ -16,7 +16,7 @@ from jsoftmin import _checks
 from jsoftmin._checks import Values
 from jsoftmin._conformal import Level, check_count, check_level, rank_at
 from jsoftmin._grouping import Grouping
-from jsoftmin._selection import AxisName, axis_names, kth_among, order_key
+from jsoftmin._selection import AxisName, across, axis_names, kth_among, order_key
 
 
 @jax.tree_util.register_dataclass
@@ -245,13 +245,13 @@ def _weight_needed(
     least = jnp.minimum(
         *(jnp.min(jnp.where(x > 0, x, jnp.inf), initial=jnp.inf) for x in (sample, test))
     )
-    least = lax.pmin(least, grouping.axes)
+    least = across(lax.pmin, least, grouping.axes)
     unit = jnp.where(are_multiples(least), least, 1)
     counts = jnp.round(sample / unit)
     whole_total = grouping.total(grouping.align(counts)) + jnp.round(test / unit)
     is_whole = are_multiples(unit) & jnp.all(whole_total < 2**24)
 
-    largest = lax.pmax(jnp.max(sample, initial=jnp.finfo(sample.dtype).tiny), grouping.axes)
+    largest = across(lax.pmax, jnp.max(sample, initial=jnp.finfo(sample.dtype).tiny), grouping.axes)
     total = grouping.total(grouping.align(sample / largest)) + test / largest
     needed = total * level.coverage(sample.dtype) * (1 + 32 * jnp.finfo(sample.dtype).eps)
     needed = jnp.where(total > 0, needed, 1)

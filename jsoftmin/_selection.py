@@ -14,15 +14,21 @@ AxisName: TypeAlias = Hashable
 
 
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
-    """The names as a tuple. A collective over the empty one does nothing."""
+    """The names as a tuple."""
     if isinstance(axis_name, tuple | list):
         return tuple(axis_name)
     return () if axis_name is None else (axis_name,)
 
 
+def across(collective: Callable[..., Array], x: Array, axis_name: AxisName) -> Array:
+    """A collective such as `lax.pmax`, which inside `shard_map` would refuse to run over no axis."""
+    axes = axis_names(axis_name)
+    return collective(x, axes) if axes else x
+
+
 def count(mask: Array, axis_name: AxisName = None) -> Array:
     """The number of true entries, exact past 2**24."""
-    return lax.psum(jnp.sum(mask, dtype=jnp.int32), axis_names(axis_name))
+    return across(lax.psum, jnp.sum(mask, dtype=jnp.int32), axis_name)
 
 
 def kth_smallest(values: Array, rank: Array, axis_name: AxisName = None) -> Array:

@@ -79,6 +79,16 @@ def test_shard_map_treats_each_shard_alone(f, rng):
     assert_close(jax.jit(mapped)(put(mesh, costs, "x")), expected)
 
 
+def test_each_shard_can_have_its_own_weighted_quantile(rng):
+    def quantile(x):
+        return jsm.conformal_quantile(x, 0.2, sample_weight=x, test_weight=1.0)[None]
+
+    mesh, scores = two_devices(), rng.random(100, np.float32)
+    mapped = jax.shard_map(quantile, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    expected = np.concatenate([quantile(x) for x in np.split(scores, 2)])
+    assert_allclose(jax.jit(mapped)(put(mesh, scores, "x")), expected)
+
+
 def pooled(costs, labels, ratios, **pool):
     def calibrate(x):
         result = jsm.calibrate(x, 0.1, confidence=0.9, **pool)

@@ -16,6 +16,7 @@ from jsoftmin._conformal import check_alpha, required_instances
 from jsoftmin._selection import AxisName, axis_names
 
 DEFAULT_RTOL = 0.2
+"""The `rtol` of a layer that is given no tolerance."""
 
 Temperature = Literal["calibrated", "fixed", "per-instance", "learned"]
 Gradient = Literal["stop", "implicit", "smooth"]

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jsoftmin import _checks
 from jsoftmin._candidates import Candidates
 from jsoftmin._criteria import get_criterion
-from jsoftmin._selection import AxisName, axis_names, count, kth_smallest
+from jsoftmin._selection import AxisName, across, axis_names, count, kth_smallest
 from jsoftmin._statistics import spread
 from jsoftmin._threshold import solve_batch
 from jsoftmin.layer._sentinels import GAP, ordinary_costs
@@ -86,7 +86,7 @@ def thresholds(settings: Settings, candidates: Candidates, size: Array, typical:
 def at_least_one_positive(quantile: Array, scores: Array, axes: AxisName = ()) -> Array:
     """`quantile`, or the least positive score if it is 0, as it can be for a large α."""
     least = jnp.min(jnp.where(scores > 0, lax.stop_gradient(scores), jnp.inf), initial=jnp.inf)
-    return jnp.where(quantile == 0, lax.pmin(least, axes) if axes else least, quantile)
+    return jnp.where(quantile == 0, across(lax.pmin, least, axes), quantile)
 
 
 def _positive(x: Array, like: Array) -> Array:

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jsoftmin._checks import varying_axes
 from jsoftmin._schedule import or_zeros
+from jsoftmin._selection import across
 
 T = TypeVar("T")
 
@@ -129,7 +130,7 @@ def stored(function: Callable[[], Array]) -> Array:
 def anywhere(flags: Array) -> Array:
     """Whether any flag is set, in any mapped copy of the program. All then take one branch."""
     found = jnp.max(flags.astype(jnp.float32), initial=0)
-    return lax.pmax(found, tuple(varying_axes(found))) > 0
+    return across(lax.pmax, found, tuple(varying_axes(found))) > 0
 
 
 @anywhere.def_vmap
