@@ -21,7 +21,7 @@ def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
 
 
 def across(collective: Callable[..., Array], x: Array, axis_name: AxisName) -> Array:
-    """A collective such as `lax.pmax`, which inside `shard_map` would refuse to run over no axis."""
+    """A collective such as `lax.pmax`, which `shard_map` would refuse to run over no axis."""
     axes = axis_names(axis_name)
     return collective(x, axes) if axes else x
 
