@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsoftmin._arguments import Arguments, check_arguments
+from jsoftmin._autodiff import keep_rule, partial_jvp
+from jsoftmin._candidates import Candidates
 from jsoftmin._checks import Values
 from jsoftmin._gibbs import Gibbs, relax
+from jsoftmin._partition import uniform_weights
 
 
 def softmin(
@@ -148,9 +151,27 @@ def _softmin(given: Arguments, inv_temp: Array, keepdims: bool, normalize: bool)
 @functools.partial(jax.jit, static_argnums=2)
 def _weights(given: Arguments, inv_temp: Array, log: bool) -> Array:
     candidates = given.candidates()
-    gibbs = Gibbs(candidates, candidates.per_instance(inv_temp))
-    weights = gibbs.log_weights() if log else gibbs.result.weights
+    inv_temp = candidates.per_instance(inv_temp)
+    if log:
+        weights = Gibbs(candidates, inv_temp).log_weights()
+    else:
+        weights = keep_rule(_gibbs_weights, candidates, inv_temp)
     return jnp.moveaxis(weights, -1, given.axis).astype(given.costs.dtype)
+
+
+def _with_statistics(candidates: Candidates, inv_temp: Array) -> Array:
+    return relax(candidates, inv_temp, with_weights=True).weights
+
+
+@jax.custom_jvp
+def _gibbs_weights(candidates: Candidates, inv_temp: Array) -> Array:
+    """With no derivative to serve, the weights need none of their row statistics."""
+    if candidates.weights is None and candidates.where is None:
+        return candidates.map(uniform_weights, inv_temp, work="fuses")
+    return _with_statistics(candidates, inv_temp)
+
+
+_gibbs_weights.defjvp(lambda *pair: partial_jvp(_with_statistics, *pair), symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnums=2)

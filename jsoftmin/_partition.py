@@ -48,7 +48,7 @@ def relax_tile(
     The first pass has no guards, since a select would stop XLA's CPU backend from fusing the
     exponentials into their sum. Every special case shows in its result instead.
     """
-    tile = tile.filled()
+    tile, inv_temp = tile.filled(), _flushed(inv_temp)
     # Off the CPU both passes always run, and share their terms.
     is_bare = tile.layout.on_cpu and not with_weights
     exponent = -inv_temp * tile.gap if is_bare else _exponent(tile, inv_temp)
@@ -70,6 +70,20 @@ def relax_tile(
         partition=jnp.where(invalid, jnp.nan, jnp.where(tile.is_empty(), 1, partition)),
         weights=terms if tile.candidates.weights is None else tile.weighted(terms),
     )
+
+
+def uniform_weights(tile: Tile, inv_temp: Array) -> Array:
+    """The Gibbs weights without a prior or mask. Having no select, they take a CPU one pass."""
+    inv_temp = jnp.where(inv_temp >= 0, _flushed(inv_temp), jnp.nan)
+    terms = jnp.exp(_exponent(tile, inv_temp))
+    # This leaves a sum of at least 1 as it is, and is NaN for a cost of −inf.
+    guard = jnp.finfo(tile.dtype).tiny + 0 * jnp.minimum(tile.candidates.signed(tile.best), 0)
+    return terms / (jnp.sum(terms, tile.layout.axis, keepdims=True) + guard)
+
+
+def _flushed(inv_temp: Array) -> Array:
+    """A CPU multiplies by a subnormal λ as by 0, but may test its bits and find that it is not."""
+    return jnp.where(jnp.abs(inv_temp) < jnp.finfo(inv_temp.dtype).tiny, 0, inv_temp)
 
 
 def _finish(

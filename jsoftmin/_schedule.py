@@ -32,14 +32,15 @@ T = TypeVar("T")
 
 # What a kernel does with memory. It "streams" if it is a chain of arithmetic into one sum at a
 # time, and "fills" if it first overwrites some of its input. It "writes" if its one large array is
-# its result, and "stores" if it has large temporaries. One that "iterates" stores too, and honours
-# `Layout.hasty`.
-Work: TypeAlias = Literal["streams", "fills", "writes", "stores", "iterates"]
+# its result, and "fuses" if it gets there by arithmetic alone. It "stores" if it has large
+# temporaries. One that "iterates" stores too, and honours `Layout.hasty`.
+Work: TypeAlias = Literal["streams", "fills", "writes", "fuses", "stores", "iterates"]
 
 # For each kind of work, the row length below which it pays to transpose. JAX 0.10 is slower to
 # broadcast along a short row, and to reduce many rows that lie side by side.
 _SHORT_STREAM, _WIDE = (32, 2**12) if jax.__version_info__ < (0, 11) else (14, math.inf)
-_SHORT_ROW = {"streams": _SHORT_STREAM, "fills": _SHORT_STREAM, "writes": 33}
+_UNTILED = "streams", "writes", "fuses"
+_SHORT_ROW = {"streams": _SHORT_STREAM, "fills": _SHORT_STREAM, "writes": 33, "fuses": 10}
 _HASTY_FROM_ROWS = 2**16  # Among this many short rows, a few take twice the usual steps.
 _UNROLLED_ROW = 12
 _NARROW = 16  # Fewer rows than this, side by side, do not fill a vector.
@@ -208,7 +209,7 @@ def _on_cpu(kernel: Callable[..., T], rows: Any, work: Work, axis: int = -1) -> 
     short = shape[-1] < _SHORT_ROW.get(work, 64)
     if short and work == "iterates" and math.prod(shape[:-1]) >= _HASTY_FROM_ROWS:
         return _stragglers_apart(kernel, rows)
-    if short or work not in ("streams", "writes"):
+    if short or work not in _UNTILED:
         return _in_tiles(kernel, rows, transpose=short)
     return _from_memory(kernel, Layout(on_cpu=True), rows)
 
@@ -268,7 +269,7 @@ def _side_by_side(kernel: Callable[..., T], rows: Any, work: Work) -> T:
     """Runs the kernel over rows that are stored as (outer, N, inner)."""
     shape, layout = shape_of(rows), Layout(-2, on_cpu=True)
     outer, _, inner = shape
-    if work in ("streams", "writes") and inner <= _WIDE:
+    if work in _UNTILED and inner <= _WIDE:
         return _from_memory(kernel, layout, rows)
     if outer * BLOCK_ROWS >= inner or inner < 2 * BLOCK_ROWS:
         return in_slices(lambda x: _from_memory(kernel, layout, x), rows, 0, tile_step(shape, 0))
