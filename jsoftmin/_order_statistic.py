@@ -20,7 +20,7 @@ from jsoftmin._schedule import Work, per_platform
 from jsoftmin._selection import count, kth_by_counting, kth_smallest, order_key
 from jsoftmin._solver import snap
 from jsoftmin._threshold import solve_tile
-from jsoftmin._tiling import batch_rows, flatten_rows, take_rows
+from jsoftmin._tiling import batch_rows, flatten_rows, take_columns, take_rows
 
 _PRUNE_FROM_ELEMENTS = 2**18
 _PRUNE_FROM_ROWS = 32
@@ -102,9 +102,12 @@ def _solve_few(
     candidates, tol = flatten_rows((candidates, tol))
     size = len(candidates.costs)
     batch = batch_rows(size // _BATCH_SHARE, shape[-1])
+    take = functools.partial(take_rows, (candidates, tol))
+    if candidates.origin == -len(shape):  # The loops would be handed a transposed copy.
+        take = functools.partial(take_columns, jax.tree.map(jnp.transpose, (candidates, tol)))
 
     def solve_at(indices: Array) -> Array:
-        picked, own_tol = take_rows((candidates, tol), indices)
+        picked, own_tol = take(indices)
         scores = _scores(criterion, dataclasses.replace(picked, origin=-1), own_tol, "stores")[:, 0]
         # Under a mask a row's own worst case may round to just above the common one.
         return jnp.where((worst < scores) & (scores < jnp.inf), worst, scores)

@@ -44,10 +44,17 @@ def batch_rows(wanted: int, length: int) -> int:
 
 def take_rows(rows: T, indices: Array) -> T:
     """Gathers from flattened rows."""
-    return jax.tree.map(
-        lambda x: x if len(x) == 1 else x.at[indices].get(mode="clip", wrap_negative_indices=False),
-        rows,
-    )
+    return jax.tree.map(lambda x: _take(x, indices, 0), rows)
+
+
+def take_columns(columns: T, indices: Array) -> T:
+    """`take_rows`, given the transpose of the rows."""
+    return jax.tree.map(lambda x: _take(x, indices, 1).T, columns)
+
+
+def _take(x: Array, indices: Array, axis: int) -> Array:
+    index = (slice(None),) * axis + (indices,)
+    return x if x.shape[axis] == 1 else x.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def tile_step(shape: tuple[int, ...], axis: int, multiple: int = 1) -> int:
