@@ -101,6 +101,11 @@ def check_arguments(
         raise TypeError(
             f"axis must be one static integer, got {axis!r}. Reshape costs to merge several axes."
         ) from None
+    if array.ndim == 0:
+        raise ValueError(
+            "costs is a single number, with no axis of candidates. Check the order of the "
+            "arguments: the costs come before inv_temp or tol."
+        )
     if not -array.ndim <= axis < array.ndim:
         raise ValueError(
             f"axis={axis} is not an axis of costs, whose shape is {array.shape}. "

@@ -27,6 +27,8 @@ def as_real(name: str, value: Values) -> Any:
     array: Any = value
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array. Pass its .data, and its ~mask as `where`.")
+    if isinstance(value, tuple) and hasattr(value, "inv_temp"):
+        raise TypeError(f"{name} is a whole {type(value).__name__}. Pass its .inv_temp.")
     if not isinstance(value, jax.Array):
         try:
             traced = any(map(is_traced, jax.tree.leaves(value)))
@@ -36,7 +38,10 @@ def as_real(name: str, value: Values) -> Any:
                 f"{name} must be rectangular. Pad the short rows and mask the padding with `where`."
             ) from error
     if not (array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)):
-        raise TypeError(f"{name} must hold real numbers, got {array.dtype}: {_brief(value)}.")
+        got = _brief(value)
+        if hasattr(value, "select_dtypes"):
+            got = 'a DataFrame. Pass its .select_dtypes("number").to_numpy(float)'
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}: {got}.")
     return array
 
 

@@ -26,7 +26,7 @@ X = np.ones((4, 3), np.float32)
         (lambda: jsm.softmin([[1], [1, 2]], 1), ValueError, "costs must be rectangular"),
         (lambda: jsm.softmin([1e300], 1), ValueError, "costs holds finite values too large"),
         (lambda: jsm.softmin(np.ma.array([1.0]), 1), TypeError, "costs is a masked array"),
-        (lambda: jsm.softmin(1.0, 1), ValueError, r"axis=-1 is not an axis.*\(\)"),
+        (lambda: jsm.softmin(1.0, 1), ValueError, "costs is a single number.*order"),
         (lambda: jsm.softmin(X, 1, axis=2), ValueError, "axis=2 is not an axis"),
         (lambda: jsm.softmin(X, 1, axis=(0, 1)), TypeError, "axis must be one static integer"),
         (lambda: jsm.softmin(X[:, :0], 1), ValueError, "no candidates"),
@@ -54,6 +54,21 @@ X = np.ones((4, 3), np.float32)
 def test_nonsense_is_refused_by_name(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_calibration_is_not_read_as_five_temperatures(transform):
+    result = jsm.Calibration(*jnp.ones(5))
+    with pytest.raises(TypeError, match=r"inv_temp is a whole Calibration. Pass its \.inv_temp"):
+        transform(jsm.softmin)(np.ones((5, 3), np.float32), result)
+
+
+def test_a_data_frame_with_labels_is_told_how_to_convert():
+    class Frame(list):
+        select_dtypes = None
+
+    with pytest.raises(TypeError, match=r"got object: a DataFrame.*to_numpy\(float\)"):
+        jsm.softmin(Frame([[1.0, None]]), 1)
 
 
 def test_too_many_instances_are_refused_before_any_work():
