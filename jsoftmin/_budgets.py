@@ -79,7 +79,7 @@ def _search(
         residual, used = measure(1 / temperature)
         return residual, 0.6 * jnp.log(goal / progress(used))
 
-    hottest = jnp.full_like(goal, info.max / 8)
+    hottest = jnp.full_like(goal, info.max)  # Its λ counts as 0. No other is safe for every gap.
     start = masses.mean / (2 * jnp.sqrt(goal * masses.log_rarity) + goal)
     known = jnp.where(always, 0, jnp.where(budget > 0, -jnp.ones_like(goal), jnp.inf))
     known = jnp.where(tile.is_empty(), jnp.inf, known)

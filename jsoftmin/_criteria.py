@@ -54,7 +54,17 @@ def get_criterion(name: str, normalize: bool) -> Criterion:
 
 def worst_case(tile: Tile, tol: Array) -> Array:
     """B = log(1/w_min)/τ, which meets the tolerance whatever the costs."""
-    return tile.log_rarest() / tighten(tol)
+    return tile.log_rarest() / tighten(jnp.where(tol == jnp.inf, tol, _invertible(tol)))
+
+
+def _invertible(x: Array) -> Array:
+    """Caps a divisor. Its reciprocal, by which XLA may multiply, must not underflow."""
+    return jnp.minimum(x, jnp.finfo(x.dtype).max / 8)
+
+
+def _rounded_down(gap: Array) -> Array:
+    """For exp(−λ·gap), whose rounding grows with its exponent and would outrun the margin."""
+    return gap * (1 - 2 * jnp.finfo(gap.dtype).eps)
 
 
 def _known(tile: Tile, tol: Array, row_sum: Array, met_at_zero: Array) -> Array:
@@ -64,7 +74,7 @@ def _known(tile: Tile, tol: Array, row_sum: Array, met_at_zero: Array) -> Array:
 
 def _error_search(tile: Tile, tol: Array) -> Search:
     """Solves Σ w·expm1(λ(τ − δ)) = 0, which is accurate near its root at any λ."""
-    target = tighten(jnp.minimum(tol, jnp.finfo(tile.dtype).max / 8))  # 1/τ must not underflow.
+    target = tighten(_invertible(tol))
     slack = 1 - tile.excess / target
     mean = 1 - tile.mean(slack)
 
@@ -102,7 +112,9 @@ def _exact_mean_is_within(tile: Tile, tol: Array) -> Array:
 def _error_bound(tile: Tile, tol: Array, pivot: Array) -> Array:
     """λ·E(λ) rises with λ, so λ₀·E(λ₀)/τ lies between λ₀ and Λ."""
     error, slack = relax_tile(tile, pivot, normalize=True).error, noise(tile.dtype)
-    scaled = pivot * error / tighten(tol)
+    # Whatever overflows or underflows must leave the bound nearer to λ₀, not further.
+    info = jnp.finfo(tile.dtype)
+    scaled = pivot * jnp.clip(jnp.maximum(error, info.tiny) / tighten(tol), info.tiny, info.max)
     above = (error > tol * (1 + slack)) & (pivot > 0)
     below = error < tighten(tol) * (1 - slack)
     bound = jnp.where(above, scaled * (1 - slack), pivot)
@@ -121,7 +133,7 @@ def _unnormalized_search(tile: Tile, tol: Array) -> Search:
 
     def probe(x: Array) -> tuple[Array, Array]:
         rest, allowed = ties + tile.layout.sum(jnp.exp(-x * beyond)), jnp.expm1(x * target)
-        residual = 1 - jnp.log1p(jnp.exp(jnp.log(rest) - x * gap)) / (x * target)
+        residual = 1 - jnp.log1p(jnp.exp(jnp.log(rest) - x * _rounded_down(gap))) / (x * target)
         # log(N/R) is nearly linear in λ. The 1 keeps both sides away from 0.
         reached, needed = x * gap + jnp.log(tile.total / rest), jnp.log(tile.total / allowed)
         return residual, jnp.log((1 + reached) / (1 + needed))
@@ -132,10 +144,10 @@ def _unnormalized_search(tile: Tile, tol: Array) -> Search:
 
 def _regret_search(tile: Tile, tol: Array) -> Search:
     """Solves log G = log τ. Both sums are taken from the runner-up, so neither underflows."""
-    masses, target, largest = Masses.of(tile), tighten(tol), jnp.finfo(tile.dtype).max
+    masses, target, largest = Masses.of(tile), tighten(_invertible(tol)), jnp.finfo(tile.dtype).max
     rivals = jnp.where(tile.excess > 0, tile.excess, jnp.inf)
     gap = tile.layout.min(rivals)
-    beyond, unit = rivals - gap, jnp.maximum(gap, target)
+    beyond, unit = rivals - gap, _invertible(jnp.maximum(gap, target))
     moments = tile.weighted(jnp.minimum(tile.excess / unit, largest))
     log_unit, reach = _log_quotient(unit, target), _log_quotient(masses.mean, target)
 
@@ -144,7 +156,7 @@ def _regret_search(tile: Tile, tol: Array) -> Search:
         share = tile.layout.dot(moments, terms) / (
             masses.ties + tile.sum(terms) * jnp.exp(-x * gap)
         )
-        log_ratio = jnp.log(share) + (log_unit - x * gap)
+        log_ratio = jnp.log(share) + (log_unit - x * _rounded_down(gap))
         # log(μ/G) is nearly linear in λ.
         return -jnp.expm1(log_ratio), jnp.log(1 - log_ratio / reach)
 

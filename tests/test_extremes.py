@@ -1,0 +1,50 @@
+"""Results at the ends of the floating-point range."""
+
+import numpy as np
+import pytest
+from numpy import inf
+from numpy.testing import assert_allclose
+
+import jsoftmin as jsm
+from tests.oracle import Instance, errors, exact
+from tests.test_criteria import measure
+
+LARGEST = np.finfo(np.float32).max
+
+
+def test_a_subnormal_inv_temp_counts_as_zero():
+    costs = np.tile(np.float32([[1] * 39 + [inf], [inf] * 40, range(40)]), (50, 1))
+    values = jsm.softmin(costs, np.full(150, 1e-42, np.float32), weights=np.ones(40))
+    assert_allclose(values, np.tile([inf, inf, 19.5], 50), 1e-6)
+
+
+def test_calibration_whose_pilot_has_too_many_infinite_thresholds(rng):
+    costs = rng.random((16_384, 16), np.float32)
+    costs[:1600, 1:] = inf  # With no spread, these meet `rtol` only at λ = inf.
+    finite = costs[1600:]
+    tols = 0.1 * (finite - finite.min(-1, keepdims=True)).mean(-1)
+    for _ in range(8):
+        result = jsm.calibrate(rng.permutation(costs), rtol=0.1)
+        assert abs(np.sum(errors(finite, result.inv_temp) <= tols) - result.rank) <= 1
+
+
+@pytest.mark.parametrize(("criterion", "tol"), [("kl", 0.01), ("regret", 1e36)])
+def test_the_safe_side_with_the_largest_gap(criterion, tol):
+    costs = np.float32([[0, LARGEST], [0, LARGEST / 2]])
+    for row, root in zip(costs, jsm.threshold(costs, tol, criterion=criterion), strict=True):
+        assert measure(criterion, Instance(row), root) <= tol
+
+
+def test_the_safe_side_with_the_largest_tolerance():
+    root = jsm.threshold(np.float32([0, inf]), LARGEST / 2)
+    assert Instance([0, inf]).error(root) <= exact(LARGEST / 2)
+
+
+def test_the_safe_side_far_down_the_exponential(float64, rng):
+    costs, tols = rng.uniform(-1, 1, (100, 2)), 10 ** rng.uniform(-280, -200, 100)
+    roots = np.asarray(jsm.threshold(costs, tols, criterion="regret"))
+    used = [
+        measure("regret", Instance(x), r) / t for x, r, t in zip(costs, roots, tols, strict=True)
+    ]
+    assert max(used) <= 1
+    assert_allclose(np.float64(used), 1, 1e-12)
