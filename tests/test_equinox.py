@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
-from tests.test_layer import assert_same, certify, draw, train
+from tests.test_layer import QUICK, assert_same, certify, draw, train
 
 eqx = pytest.importorskip("equinox", exc_type=ImportError)
 
@@ -38,7 +38,7 @@ def test_per_example_vmap_in_a_sequential_model_never_retraces():
     model, state = eqx.nn.make_with_state(eqx.nn.Sequential)([eqx.nn.Identity(), SoftMin()])
     traces = []
 
-    @eqx.filter_jit
+    @eqx.filter_jit(compiler_options=QUICK)
     def step(model, state, costs):
         traces.append(1)
         return jax.vmap(model, (0, None), (0, None))(costs, state)

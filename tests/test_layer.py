@@ -17,6 +17,11 @@ from tests import oracle
 DEFAULT, RTOL = layer.configure(), layer.DEFAULT_RTOL
 ROWS, LENGTH = 256, 8
 LARGEST = np.finfo(np.float32).max
+# For programs that run once or twice, which take far longer to optimise than to run.
+QUICK = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK["xla_cpu_use_fusion_emitters"] = False
+quick_jit = functools.partial(jax.jit, compiler_options=QUICK)
 
 
 def draw(seed=0, rows=ROWS, dtype=np.float32):
@@ -55,7 +60,7 @@ def assert_same(state, expected):
         assert_allclose(a, b, rtol=2e-5, err_msg=name)
 
 
-@jax.jit
+@quick_jit
 def one_by_one(state, costs):
     """The state after each row, taken as a batch of one."""
     return jax.lax.scan(lambda state, row: (train(row, state=state)[1],) * 2, state, costs)[1]
@@ -134,13 +139,17 @@ def all_but_one_candidate(rng):
     return (rng.random((ROWS, 1)) < 0.75) & (np.arange(LENGTH) > 0)
 
 
+def nearly_everywhere(rng):
+    return (rng.random((ROWS, 1)) < 0.9) & (np.arange(LENGTH) > 0)
+
+
 def whole_rows(rng):
     return (rng.random((ROWS, 1)) < 0.6) & np.ones(LENGTH, bool)
 
 
 @pytest.mark.parametrize("unit", [0.01, 1, 100])
 @pytest.mark.parametrize(
-    "place", [one_candidate, most_candidates, all_but_one_candidate, whole_rows]
+    "place", [one_candidate, most_candidates, all_but_one_candidate, nearly_everywhere, whole_rows]
 )
 def test_a_sentinel_is_as_good_as_infinity(place, unit, rng):
     costs, mask = unit * draw(), place(rng)
@@ -148,6 +157,24 @@ def test_a_sentinel_is_as_good_as_infinity(place, unit, rng):
     for sentinel in np.float32([1e6, 1e9, 1e30, LARGEST]):
         for written in np.where(mask, sentinel, costs), costs + sentinel * mask:
             assert_allclose(np.log(both(written) / expected), 0, atol=np.log(1.4))
+
+
+@pytest.mark.parametrize("place", [most_candidates, nearly_everywhere])
+@pytest.mark.parametrize(
+    ("offset", "unit", "sentinel"),
+    [(0, 100, 1e4), (0, 0.01, 9984), (1e5, 100, 999_999), (-1e6, 100, 1e10), (1e5, 1, 2**31 - 1)],
+)
+def test_a_typed_sentinel_needs_little_gap(offset, unit, sentinel, place, rng):
+    costs, mask = offset + unit * draw(), place(rng)
+    written, expected = (both(np.where(mask, np.float32(x), costs)) for x in (sentinel, np.inf))
+    assert_allclose(written, expected, rtol=1e-4)
+
+
+def test_beside_a_cost_of_zero_the_other_instances_decide(rng):
+    costs, mask = draw() - draw().min(-1, keepdims=True), rng.random((ROWS, 1)) < 0.75
+    written, expected = (both(np.where(mask & (costs > 0), x, costs)) for x in (1e9, np.inf))
+    assert_allclose(written, expected, rtol=1e-4)
+    assert_allclose(both(np.sign(costs) * 1e9) * 1e9, both(np.sign(costs)), rtol=1e-4)
 
 
 def test_a_sentinel_hardly_moves_the_temperature(rng):
@@ -195,7 +222,9 @@ def test_no_tolerance_gives_zero(loose):
 
 
 def test_nor_does_a_large_alpha():
-    assert (both(draw() ** 3, layer.configure(tol=1e3, alpha=0.95)) > 0).all()
+    chosen = layer.configure(tol=1e3, alpha=0.95)
+    found = quick_jit(lambda x: (train(x, chosen)[1], certify(x, chosen)[0]))(draw() ** 3)
+    assert all(x.inv_temp > 0 for x in found)
 
 
 def test_equal_heads_wait_for_some_spread():
@@ -219,7 +248,7 @@ def test_bad_and_empty_rows_are_left_out():
     assert_same(train(costs[:0], state=state)[1], state)
     with pytest.raises(ValueError, match="nan in instance 0, candidate 2"):
         certify(costs)
-    result, failed = jax.jit(functools.partial(layer.calibrate, DEFAULT))(state, costs)
+    result, failed = quick_jit(functools.partial(layer.calibrate, DEFAULT))(state, costs)
     assert np.isnan(result.inv_temp)
     assert layer.kind(DEFAULT, failed) == "uncalibrated"
 
@@ -242,10 +271,11 @@ def test_it_follows_a_change_of_scale(factor):
 def test_a_large_batch_is_subsampled_fairly():
     costs = draw(rows=16 * ROWS)
     costs[::2] *= 3
+    step = quick_jit(lambda state, costs: train(costs, state=state)[1])
     for ordered in costs, costs[np.argsort(spreads(costs))]:
-        state, found = None, []
+        state, found = layer.init(DEFAULT), []
         for _ in range(20):
-            state = train(ordered, state=state)[1]
+            state = step(state, ordered)
             found.append(float(state.inv_temp))
         assert len(set(found)) > 10
         assert_allclose(np.mean(found), exact_quantile(costs), rtol=0.04)
@@ -274,7 +304,16 @@ def test_rtol_keeps_its_meaning_on_ordinary_costs():
     shares = [np.mean(oracle.errors(test, x.inv_temp) <= allowed) for x, _ in results]
     assert_allclose(np.mean(shares), 0.9, atol=0.015)
     assert_allclose(layer.tolerance(DEFAULT, results[0][1], test[:ROWS]), allowed[:ROWS], rtol=1e-5)
-    assert results[0][0].num_instances == ROWS - 64
+    assert {int(x.num_instances) for x, _ in results} == {ROWS - 64, ROWS}
+
+
+@pytest.mark.parametrize("rows", [25, 51, ROWS])
+def test_sorted_held_out_costs_lose_no_coverage(rows):
+    costs = draw(rows=rows)
+    order = np.argsort(oracle.thresholds(costs / spreads(costs)[:, None], RTOL) / spreads(costs))
+    for ordered in costs[order], costs[order[::-1]]:
+        padded = np.pad(ordered, ((0, ROWS - rows), (0, 0)), constant_values=np.inf)
+        assert certify(padded)[0].inv_temp >= exact_quantile(costs) * (1 - 1e-4)
 
 
 @pytest.mark.parametrize("has_priors", [False, True])
@@ -302,7 +341,7 @@ def test_a_fixed_temperature():
 
 def test_per_instance_temperatures_meet_each_tolerance():
     chosen, costs = layer.configure(temperature="per-instance"), draw()
-    values, state = train(costs, chosen)
+    values, state = quick_jit(train)(costs, chosen)
     assert_allclose(values, costs.min(-1) + RTOL * spreads(costs), atol=1e-4)
     assert layer.kind(chosen, state) == "per-instance"
 
@@ -315,7 +354,7 @@ def test_a_learned_temperature():
         values, state = train(costs, chosen, log_inv_temp=log_inv_temp)
         return values.sum(), state
 
-    slope, state = jax.grad(loss, has_aux=True)(start)
+    slope, state = quick_jit(jax.grad(loss, has_aux=True))(start)
     higher, lower = (oracle.errors(costs, 2 * np.exp(x)).sum() for x in (1e-5, -1e-5))
     assert_allclose(slope, (higher - lower) / 2e-5, rtol=1e-4)
     assert_allclose(state.inv_temp, exact_quantile(costs), rtol=1e-4)
@@ -327,7 +366,7 @@ def test_a_learned_temperature():
 
 def test_the_default_gradient_is_the_gibbs_weights():
     costs = draw()
-    found = jax.grad(lambda x: train(x)[0].sum())(costs)
+    found = quick_jit(jax.grad(lambda x: train(x)[0].sum()))(costs)
     terms = np.exp(-running(costs) * costs.astype(float))
     assert_allclose(found, terms / terms.sum(-1, keepdims=True), atol=1e-5)
 
@@ -336,7 +375,7 @@ def test_the_default_gradient_is_the_gibbs_weights():
 def test_gradients_through_the_temperature_are_exact(gradient, rows, float64):
     chosen, costs = layer.configure(gradient=gradient), draw(dtype=np.float64)
     costs[0, 0], direction = np.nan, draw(1, dtype=np.float64)
-    both_ways = jax.jit(jax.value_and_grad(lambda x: train(x, chosen)[0][1]))
+    both_ways = quick_jit(jax.value_and_grad(lambda x: train(x, chosen)[0][1]))
     found = np.asarray(both_ways(costs)[1])[1:]
     higher, lower = (both_ways(costs + x * direction)[0] for x in (1e-6, -1e-6))
     assert_allclose(np.sum(found * direction[1:]), (higher - lower) / 2e-6, rtol=1e-6)

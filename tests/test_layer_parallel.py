@@ -9,7 +9,16 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 from jsoftmin import layer
-from tests.test_layer import DEFAULT, ROWS, assert_same, certify, draw, exact_quantile, train
+from tests.test_layer import (
+    DEFAULT,
+    ROWS,
+    assert_same,
+    certify,
+    draw,
+    exact_quantile,
+    quick_jit,
+    train,
+)
 
 
 def two_devices(axis_type=AxisType.Explicit):
@@ -27,7 +36,7 @@ def test_a_vmap_over_instances_is_a_batch():
         return values.sum(), state
 
     costs = uneven()
-    (total, state), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(costs)
+    (total, state), gradient = quick_jit(jax.value_and_grad(loss, has_aux=True))(costs)
     values, expected = train(costs)
     assert_same(state, expected)
     assert_allclose(total, values.sum(), rtol=1e-5)
@@ -36,11 +45,12 @@ def test_a_vmap_over_instances_is_a_batch():
 
 def test_ensembles_and_independent_runs_stay_apart():
     costs, fresh = np.stack([draw(), 100 * draw()]), layer.init(DEFAULT)
-    states = jax.vmap(train)(costs)[1]
+    states = quick_jit(jax.vmap(train))(costs)[1]
     assert_allclose(states.inv_temp, exact_quantile(draw()) / np.array([1, 100]), rtol=1e-4)
     assert layer.kind(DEFAULT, states) == ["running", "running"]
     members = jax.tree.map(lambda x: jnp.stack([x, x]), fresh)
-    first, second = jax.vmap(lambda x, y: train(x, state=y))(costs[:, 0], members)[1].inv_temp
+    step = quick_jit(jax.vmap(lambda x, y: train(x, state=y)[1]))
+    first, second = step(costs[:, 0], members).inv_temp
     assert_allclose(first / second, 100, rtol=1e-4)
 
 
@@ -53,20 +63,20 @@ def test_a_named_vmap_pools_batches_and_their_gradients():
         values, state = call(costs)
         return values.sum(), state
 
-    (total, state), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(costs)
+    (total, state), gradient = quick_jit(jax.value_and_grad(loss, has_aux=True))(costs)
     assert_same(state, train(uneven())[1])
     # With λ moving, the output is homogeneous in the costs, and Euler's identity holds.
     assert_allclose(np.sum(gradient * costs), total, rtol=1e-4)
     with pytest.raises(ValueError, match="same axis_name"):
-        jax.vmap(lambda x: train(x, layer.configure(gradient="implicit")))(costs[0])
+        quick_jit(jax.vmap(lambda x: train(x, layer.configure(gradient="implicit"))))(costs[0])
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_costs_are_not_gathered_and_nothing_retraces(axis_type):
     mesh, costs, traces = two_devices(axis_type), uneven(16 * ROWS), []
-    expected = train(costs)[1]
+    expected = quick_jit(train)(costs)[1]
 
-    @jax.jit
+    @quick_jit
     def step(state, costs):
         traces.append(1)
         return train(costs, state=state)[1]
@@ -91,8 +101,8 @@ def test_replicas_in_shard_map_agree_without_being_told():
         replica, mesh=two_devices(), in_specs=(P(), P("x"), P("x")), out_specs=P()
     )
     shards = (jax.device_put(x, NamedSharding(two_devices(), P("x"))) for x in (costs, uneven()))
-    state, result = jax.jit(mapped)(layer.init(DEFAULT), *shards)
-    assert_same(state, train(costs)[1])
+    state, result = quick_jit(mapped)(layer.init(DEFAULT), *shards)
+    assert_same(state, quick_jit(train)(costs)[1])
     assert_same(result, certify(uneven())[0])
 
 

@@ -55,7 +55,8 @@ def calibrate(
 
     The new instance must be exchangeable with these, so they must not have been trained on. Nothing
     is taken from training: a quarter of the instances, 64 at most, give the typical spread, and the
-    others are ranked (Theorem 3). Flat instances that every λ covers are left out.
+    others are ranked (Theorem 3). λ is also at least the quantile of them all, in case they are
+    sorted. Flat instances that every λ covers are left out.
 
     Args:
       settings: From `configure`.
@@ -167,8 +168,12 @@ def _calibrate(
     typical = typical.astype(spreads.size.dtype)
     size = spreads.beside(typical)
     scores = thresholds(settings, candidates, size, typical)
-    ranked = eligible & ~apart & ((size > FLAT * typical) | (scores > 0))
-    found = quantile(scores, ranked | jnp.isnan(scores), rule)
+    ranked = eligible & ((size > FLAT * typical) | (scores > 0))
+    # The split is by position, so from sorted data it could take just the hardest instances.
+    split, whole = (
+        quantile(scores, x | jnp.isnan(scores), rule) for x in (ranked & ~apart, ranked)
+    )
+    found = jax.tree.map(functools.partial(jnp.where, whole.value > split.value), whole, split)
     value = at_least_one_positive(found.value, jnp.where(ranked, scores, 0), axes)
 
     tightest = tolerances(settings, FLOOR * typical, typical)

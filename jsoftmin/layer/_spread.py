@@ -33,8 +33,8 @@ class Spreads(NamedTuple):
 
     Attributes:
       size: The spread without sentinels; 0 for an empty instance, NaN for an invalid one.
-      is_suspect: Whether all costs but the best could be sentinels. Only the other instances can
-        tell that from an isolated minimum in large units.
+      is_suspect: Whether the best cost is 0 and all others could be sentinels. Only the other
+        instances can tell that from an isolated minimum in large units.
     """
 
     size: Array
