@@ -158,7 +158,7 @@ def _regret_search(tile: Tile, tol: Array) -> Search:
         )
         log_ratio = jnp.log(share) + (log_unit - x * _rounded_down(gap))
         # log(μ/G) is nearly linear in λ.
-        return -jnp.expm1(log_ratio), jnp.log(1 - log_ratio / reach)
+        return -jnp.expm1(log_ratio), jnp.log1p(-log_ratio / reach)
 
     # G falls as 1/λ in a crowd of costs, and exponentially once λ resolves the gap.
     in_crowd = 1 / target - 1 / masses.mean

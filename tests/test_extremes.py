@@ -1,5 +1,6 @@
 """Results at the ends of the floating-point range."""
 
+import jax
 import numpy as np
 import pytest
 from numpy import inf
@@ -14,7 +15,8 @@ LARGEST = np.finfo(np.float32).max
 
 def test_a_subnormal_inv_temp_counts_as_zero():
     costs = np.tile(np.float32([[1] * 39 + [inf], [inf] * 40, range(40)]), (50, 1))
-    values = jsm.softmin(costs, np.full(150, 1e-42, np.float32), weights=np.ones(40))
+    inv_temp, where = np.full(150, 1e-42, np.float32), np.ones(40, bool)
+    values, _ = jax.vjp(lambda x: jsm.softmin(x, inv_temp, where=where), costs)
     assert_allclose(values, np.tile([inf, inf, 19.5], 50), 1e-6)
 
 
@@ -40,8 +42,10 @@ def test_the_safe_side_with_the_largest_tolerance():
     assert Instance([0, inf]).error(root) <= exact(LARGEST / 2)
 
 
-def test_the_safe_side_far_down_the_exponential(float64, rng):
-    costs, tols = rng.uniform(-1, 1, (100, 2)), 10 ** rng.uniform(-280, -200, 100)
+@pytest.mark.parametrize(("decades", "outlier"), [((-280, -200), 2), ((-3, -1), 1e300)])
+def test_the_safe_side_of_a_regret_far_below_its_mean(decades, outlier, float64, rng):
+    costs, tols = rng.uniform(-1, 1, (100, 6)), 10 ** rng.uniform(*decades, 100)
+    costs[:, 0] = outlier
     roots = np.asarray(jsm.threshold(costs, tols, criterion="regret"))
     used = [
         measure("regret", Instance(x), r) / t for x, r, t in zip(costs, roots, tols, strict=True)

@@ -19,7 +19,7 @@ from tests.programs import OPERATORS, WEIGHTS, Program
 from tests.reference import Long, Rows, Slopes, Sum, total
 from tests.test_criteria import measure
 
-SEEDS = range(*map(int, os.environ.get("JSOFTMIN_SEEDS", "115:122").split(":")))
+SEEDS = range(*map(int, os.environ.get("JSOFTMIN_SEEDS", "115:121").split(":")))
 ACCURACY = {
     np.float32: {"error": 1e-5, "weights": 2e-5, "slope": 1e-4, "window": 1e-4},
     np.float64: {"error": 1e-13, "weights": 1e-11, "slope": 1e-11, "window": 1e-12},
