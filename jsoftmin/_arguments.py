@@ -134,16 +134,15 @@ def check_arguments(
 
 
 def _would_round(costs: Any) -> bool:
-    if isinstance(costs, jax.Array):
+    if isinstance(costs, jax.Array) or (dtype := _checks.float_type(costs.dtype)) == costs.dtype:
         return False
-    return (
-        costs.dtype.itemsize + (costs.dtype.kind in "iu") > _checks.float_type(costs.dtype).itemsize
-    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        return not np.array_equal(costs.astype(dtype).astype(costs.dtype), costs)
 
 
 def _from_best(costs: np.ndarray, axis: int, present: Any, maximize: bool) -> np.ndarray:
     """Each cost less its instance's best, so that rounding a large offset loses no gap."""
-    is_float = costs.dtype.kind == "f"
+    is_float = costs.dtype.kind not in "iu"
     low, high = (
         (-np.inf, np.inf) if is_float else (np.iinfo(costs.dtype).min, np.iinfo(costs.dtype).max)
     )

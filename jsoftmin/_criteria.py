@@ -150,6 +150,9 @@ def _regret_search(tile: Tile, tol: Array) -> Search:
     beyond, unit = rivals - gap, _invertible(jnp.maximum(gap, target))
     moments = tile.weighted(jnp.minimum(tile.excess / unit, largest))
     log_unit, reach = _log_quotient(unit, target), _log_quotient(masses.mean, target)
+    # A term that underflows may still matter if its cost is near τ/tiny. This λ disposes of those.
+    tiny = float(jnp.finfo(tile.dtype).tiny)
+    least = -32 * math.log(tiny) * tiny / target
 
     def probe(x: Array) -> tuple[Array, Array]:
         terms = jnp.exp(-x * beyond)
@@ -157,6 +160,7 @@ def _regret_search(tile: Tile, tol: Array) -> Search:
             masses.ties + tile.sum(terms) * jnp.exp(-x * gap)
         )
         log_ratio = jnp.log(share) + (log_unit - x * _rounded_down(gap))
+        log_ratio = jnp.where(x < least, jnp.maximum(log_ratio, 1), log_ratio)
         # log(μ/G) is nearly linear in λ.
         return -jnp.expm1(log_ratio), jnp.log1p(-log_ratio / reach)
 

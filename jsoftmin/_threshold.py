@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jsoftmin._arguments import Arguments, check_arguments
 from jsoftmin._autodiff import is_moving, keep_rule, partial_jvp, saturate
@@ -91,10 +91,12 @@ def _as_root_jvp(
     d_candidates, d_tol, _ = tangents
     flat = (root == 0) | (root == jnp.inf)
     at = jnp.where(flat, jnp.inf, root)  # At λ = inf every derivative is finite.
-    _, slope = jax.jvp(lambda x: criterion.value(candidates, x), (at,), (jnp.ones_like(at),))
+    step = lax.stop_gradient(jnp.minimum(at, 1))  # A slope for a unit step overflows at tiny λ.
+    _, slope = jax.jvp(lambda x: criterion.value(candidates, x), (at,), (step,))
     _, d_value = partial_jvp(lambda c: criterion.value(c, at), (candidates,), (d_candidates,))
+    flat |= (slope == 0) & (step < 2.0**-100)  # Such a root is only a safe floor.
     d_gap = (d_tol if is_moving(d_tol) else 0) - d_value
-    return root, d_gap * jnp.where(flat, 0, saturate(1 / jnp.where(flat, 1, slope)))
+    return root, d_gap * jnp.where(flat, 0, saturate(step / jnp.where(flat, 1, slope)))
 
 
 @jax.jit

@@ -52,3 +52,15 @@ def test_the_safe_side_of_a_regret_far_below_its_mean(decades, outlier, float64,
     ]
     assert max(used) <= 1
     assert_allclose(np.float64(used), 1, 1e-12)
+
+
+@pytest.mark.parametrize("penalty", [1e20, 1e30, 1e35, 1e37, LARGEST])
+def test_regret_beside_a_huge_penalty(penalty):
+    def solve(costs):
+        return jsm.threshold(costs, 0.1, criterion="regret")
+
+    costs = np.float32([0, 0.01, penalty])
+    root, gradient = jax.value_and_grad(solve)(costs)
+    assert measure("regret", Instance(costs), root) <= 0.1
+    assert root < 1e-18
+    assert np.isfinite(gradient).all()

@@ -251,7 +251,7 @@ class Trial:
             )
             self.compare_derivative(None, tangent)
         elif self.program.mode == "vjp":
-            d = given["d"] * rows.finite
+            d = given["d"] * (log_p > -inf if is_log else rows.finite)  # −inf has no derivative.
             if is_log:
                 loose = exact = Sum.of(d).plus(
                     Sum(-p.value * total(d), (p.size + rows.share) * total(abs(d)))
@@ -290,6 +290,8 @@ class Trial:
         is_free = rows.inv_temp == (inf if self.criterion in ("kl", "ess") else 0)
         is_free |= (self.tol == 0) | (self.tol > self.info.max / 8)
         is_free |= rows.inv_temp < 4 * self.info.tiny
+        if self.criterion == "regret":
+            is_free |= rows.inv_temp * self.tol < -33 * np.log(self.info.tiny) * self.info.tiny
         if not rows.normalize:
             is_free |= rows.inv_temp * self.tol < 10 * self.info.tiny * self.program.length
         return (used < 1 - self.accuracy["window"]) & ~is_free

@@ -48,7 +48,9 @@ def reproduce(
         "figure3": lambda: _figures.figure3(tables["table5"]),
     }
     steps = [*measure, *draw] if figures else list(measure)
-    for name in tqdm(steps, "reproduce", leave=False, unit="step", disable=None if progress else True):
+    for name in tqdm(
+        steps, "reproduce", leave=False, unit="step", disable=None if progress else True
+    ):
         if name in measure:
             tables[name] = measure[name]()
             tables[name].write_csv(out / f"{name}.csv")
