@@ -125,14 +125,14 @@ def main():
         "files": files.measure,
     }
     names = [*jobs(), *others]
-    parser.add_argument("--job", action="append", choices=names, help="default: all")
+    parser.add_argument("--job", action="append", choices=names, help="default: all but files")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the large inputs' rows")
     options = parser.parse_args()
     cases = [x._replace(rows=x.rows * options.scale) if x.is_large else x for x in inputs.CASES]
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores.")
     print("'vs' is the peer's time over ours; 'reads' is our time over that of jnp.sum.")
-    for job in options.job or names:
+    for job in options.job or [name for name in names if name != "files"]:
         if job in others:
             rows = list(others[job]())
         else:

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from tabulate import tabulate
 
 from benchmarks import inputs
 from benchmarks.inputs import ALPHA, TOL, Case
@@ -71,7 +70,3 @@ def measure():
             "peak RSS MB": peak / 1e6,
             "sample coverage": covered,
         }
-
-
-if __name__ == "__main__":
-    print(tabulate(measure(), "keys", "github", floatfmt=".3g"))

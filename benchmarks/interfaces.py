@@ -1,4 +1,4 @@
-"""Each way of calling the core: beside the plain jitted call, and beside plain JAX used that way."""
+"""Each way of calling the core, beside the plain jitted call and plain JAX used that way."""
 
 import contextlib
 import functools
@@ -58,7 +58,7 @@ def ways(scalar, host_costs):
 
 
 def measure():
-    """Each cell has our time over that of our plain jitted call, then plain JAX's time over ours."""
+    """A cell has our time over that of our jitted call, then plain JAX's time over ours."""
     rows = {}
     for name, (ours, plain, scalar) in FUNCTIONS.items():
         jitted = jax.jit(ours)

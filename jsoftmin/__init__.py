@@ -1,5 +1,8 @@
 """Soft minima for JAX, and the temperature that keeps them within a tolerance."""
 
+import importlib as _importlib
+import pkgutil as _pkgutil
+
 from jsoftmin._calibration import Calibration, calibrate, coverage
 from jsoftmin._conformal import conformal_rank, required_instances
 from jsoftmin._custom import custom_threshold
@@ -46,3 +49,10 @@ __all__ = [
     "softmin",
     "threshold",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports a topic module on first use, so that ``import jsoftmin`` loads no framework."""
+    if name.startswith("_") or name not in {x.name for x in _pkgutil.iter_modules(__path__)}:
+        raise AttributeError(f"module 'jsoftmin' has no attribute {name!r}")
+    return _importlib.import_module(f"jsoftmin.{name}")

@@ -83,6 +83,12 @@ def test_import_loads_no_framework():
     assert not {"flax", "equinox", "optax", "matplotlib"} & set(loaded)
 
 
+def test_a_topic_module_loads_on_first_use():
+    code = "import jsoftmin as jsm; print(jsm.rl.__name__, hasattr(jsm, 'softmax'))"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert printed.split() == ["jsoftmin.rl", "False"]
+
+
 def anchors(tokens):
     """The anchors of a page's headings, as Git hosts name them."""
     titles = [shown(tokens[i + 1]) for i, x in enumerate(tokens) if x.type == "heading_open"]

@@ -394,7 +394,8 @@ def test_gradients_through_the_temperature_are_exact(gradient, rows, float64):
         ({"temperature": "fixed"}, ValueError, "needs inv_temp"),
         ({"temperature": "calibrated", "inv_temp": 1}, ValueError, "finds its own"),
         ({"temperature": "learned", "inv_temp": 0}, ValueError, "positive and finite"),
-        ({"temperature": 2.0}, ValueError, "temperature must be one of"),
+        ({"temperature": 2.0}, ValueError, "inv_temp=1/temperature"),
+        ({"temperature": "hot"}, ValueError, "temperature must be one of"),
         ({"temperature": "learned", "gradient": "smooth"}, ValueError, "gradient must be one of"),
         ({"output": "logits"}, ValueError, "output must be one of"),
         ({"window": 8}, ValueError, "window must be at least 9"),
@@ -409,6 +410,8 @@ def test_bad_settings(options, error, message):
 def test_bad_calls():
     with pytest.raises(TypeError, match=r"State\(\*\*restored\)"):
         train(draw(), state=layer.init(DEFAULT)._asdict())
+    with pytest.raises(TypeError, match="cast to bfloat16"):
+        train(draw(), state=layer.init(DEFAULT)._replace(inv_temp=jnp.ones((), jnp.bfloat16)))
     with pytest.raises(ValueError, match="window=9"):
         train(draw(), layer.configure(window=9), layer.init(DEFAULT))
     with pytest.raises(ValueError, match="log_inv_temp goes with"):

@@ -94,6 +94,10 @@ def configure(
     alpha = alpha if isinstance(alpha, Fraction) else float(str(np.asarray(alpha)[()]))
     if temperature is None:
         temperature = "calibrated" if inv_temp is None else "fixed"
+    if isinstance(temperature, int | float):
+        raise ValueError(
+            f"temperature names a kind, got {temperature}. To fix it, pass inv_temp=1/temperature."
+        )
     _check_choice("temperature", temperature, get_args(Temperature))
     _check_choice("output", output, get_args(Output))
     gradients = _GRADIENTS.get(temperature, ("stop",))

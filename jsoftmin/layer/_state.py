@@ -125,6 +125,11 @@ def check_state(settings: Settings, state: State, frozen: bool = False) -> None:
             f"state holds a window of shape {state.spreads.shape}, but the settings have "
             f"window={settings.window}. Use the settings that made it, or vmap over an ensemble."
         )
+    if state.inv_temp.dtype.itemsize < 4:
+        raise TypeError(
+            f"state was cast to {state.inv_temp.dtype}, which rounds λ and voids its guarantee. "
+            "Cast only the model's parameters, and leave the layer's state in float32."
+        )
     if not _checks.is_traced(state.version) and np.asarray(state.version) != VERSION:
         raise ValueError(
             f"state has format version {state.version}, but this jsoftmin reads version {VERSION}. "

@@ -218,6 +218,8 @@ def check_matrix(
     normalize: bool,
 ) -> Matrix:
     """Checks the arguments that every function of a lazy matrix takes."""
+    if not callable(cost_fn):
+        raise TypeError(f"cost_fn must be a function of x[i] and y[j], got {type(cost_fn)}.")
     x, y = _check_points("x", x), _check_points("y", y)
     where_fn, where = (where, None) if callable(where) else (None, where)
     matrix = _traced(cost_fn, where_fn, x, y, bool(maximize), _all_axes((x, y, weights, where)))
@@ -268,7 +270,8 @@ def _check_points(name: str, points: Any) -> Any:
     def convert(leaf: Any) -> Array:
         if isinstance(leaf, jax.Array):
             return leaf
-        if isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.kind == "f":
+        leaf = np.asanyarray(leaf)
+        if isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.kind in "fO":
             return _checks.as_floats(name, leaf)
         return jnp.asarray(leaf)
 

@@ -76,8 +76,6 @@ class Program:
 
 def trace(name: str, function: Any, x: Any, y: Any) -> tuple[Program, list[Any]]:
     """The program of ``function(x[i], y[j])``, and the values that it closes over now."""
-    if not callable(function):
-        raise TypeError(f"{name} must be a function of x[i] and y[j], got {type(function)}.")
     points = jax.tree.map(_point_type, (x, y))
     # The lambda is new on every call, which keeps JAX from reusing an old trace.
     closed, shape = jax.make_jaxpr(lambda a, b: function(a, b), return_shape=True)(*points)
