@@ -103,8 +103,8 @@ def check_arguments(
         ) from None
     if array.ndim == 0:
         raise ValueError(
-            "costs is a single number, with no axis of candidates. Check the order of the "
-            "arguments: the costs come before inv_temp or tol."
+            "costs is a single number, with no axis of candidates. Give a vector or more. In a "
+            "call, the costs come before inv_temp or tol."
         )
     if not -array.ndim <= axis < array.ndim:
         raise ValueError(

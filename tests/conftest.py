@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Several test processes may share one GPU.
@@ -13,6 +14,14 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_programs():
+    """Each compiled program holds memory maps, and Linux allows a process only 65,530."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -26,7 +26,7 @@ X = np.ones((4, 3), np.float32)
         (lambda: jsm.softmin([[1], [1, 2]], 1), ValueError, "costs must be rectangular"),
         (lambda: jsm.softmin([1e300], 1), ValueError, "costs holds finite values too large"),
         (lambda: jsm.softmin(np.ma.array([1.0]), 1), TypeError, "costs is a masked array"),
-        (lambda: jsm.softmin(1.0, 1), ValueError, "costs is a single number.*order"),
+        (lambda: jsm.softmin(1.0, 1), ValueError, "costs is a single number.*come before"),
         (lambda: jsm.softmin(X, 1, axis=2), ValueError, "axis=2 is not an axis"),
         (lambda: jsm.softmin(X, 1, axis=(0, 1)), TypeError, "axis must be one static integer"),
         (lambda: jsm.softmin(X[:, :0], 1), ValueError, "no candidates"),

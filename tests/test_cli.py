@@ -202,7 +202,7 @@ def zip_of_text(file):
         (lambda f: np.save(f, np.zeros(3, "f4,f4")), [], "non-numeric"),
         (lambda f: np.save(f, COSTS * 1j), [], "complex"),
         (lambda f: np.save(f, COSTS[:0]), [], "array is empty"),
-        (lambda f: np.save(f, 3.0), [], "not an axis"),
+        (lambda f: np.save(f, 3.0), [], "a single number"),
         (lambda f: np.save(f, [[1, 2], [1, np.nan]]), [], "nan in instance 1"),
         (lambda f: np.savez(f), [], "archive is empty"),
         (

@@ -148,7 +148,7 @@ def test_the_report_sets_ours_under_the_published(reproduction, table):
     for line, rule in zip(lines[at + 1 : at + 3], ["grid", "exact"], strict=True):
         assert (line[0], line[3]) == (rule, f"{table(1, rule)['GlobalFixed']['coverage']:.4f}")
     assert "returns and adverse rates are fitted" in reproduction["stdout"]
-    assert "/8" in reproduction["stderr"]
+    assert "/8" not in reproduction["stderr"], "a progress bar, off a terminal"
 
 
 @pytest.mark.parametrize(("number", "letters"), [(1, "abcd"), (2, "abcdef"), (3, "abcdefg")])

@@ -20,7 +20,7 @@ def reproduce(
     Args:
       out: The directory, which is made if need be. Files of these names are replaced.
       figures: Whether to draw the figures, which needs matplotlib.
-      progress: Whether to show a progress bar on standard error.
+      progress: Whether to show a progress bar on standard error, if that is a terminal.
 
     Returns:
       The tables, under the names ``"table1"`` to ``"table5"``.
