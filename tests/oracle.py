@@ -90,3 +90,24 @@ def errors(costs, inv_temp):
     excess = costs.astype(np.float64) - costs.min(-1, keepdims=True)
     inv_temp = np.asarray(inv_temp, np.float64)
     return (-np.log1p(np.expm1(-inv_temp * excess).mean(-1, keepdims=True)) / inv_temp)[..., 0]
+
+
+def measure(criterion, instance, inv_temp):
+    """The criterion in mpmath, against the prior renormalised over the finite costs."""
+    finite = [(c, w) for c, w in instance.groups if c < mp.inf]
+    total, partition = mp.fsum(w for _, w in finite), instance.partition(inv_temp)
+    triples = [
+        (c - instance.min, w / total, w * instance.factor(c, inv_temp) / partition)
+        for c, w in finite
+    ]
+    if criterion == "regret":
+        return mp.fsum(p * excess for excess, _, p in triples)
+    if criterion == "kl":
+        return mp.fsum(p * mp.log(p / w) for _, w, p in triples if p)
+    return 1 / mp.fsum(p * p / w for _, w, p in triples)
+
+
+def assert_safe(instance, root, tol, dtype):
+    error = instance.error(root) / exact(tol)
+    assert error - 1 <= 1e-100
+    assert root == 0 or error >= 1 - (1e-4 if dtype is np.float32 else 1e-12)

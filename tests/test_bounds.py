@@ -13,8 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jsoftmin as jsm
 from jsoftmin import bounds
 from tests import geometries
+from tests.compiling import quick_jit
 from tests.oracle import Instance, exact
-from tests.test_geometry import PRIOR, check_gradients, priors, quick_jit
+from tests.priors import PRIOR, check_gradients, priors
 
 INF, NAN = np.inf, np.nan
 N = 6

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
-from tests.test_layer import QUICK, assert_same, certify, draw, train
+from tests.layer.helpers import QUICK, assert_same, certify, draw, train
 
 eqx = pytest.importorskip("equinox", exc_type=ImportError)
 

@@ -14,12 +14,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jsoftmin as jsm
 from jsoftmin import geometry
 from tests import geometries
+from tests.compiling import quick_jit
 from tests.oracle import Instance, exact, floats
+from tests.priors import PRIOR, check_gradients, priors
 
 INF, NAN = np.inf, np.nan
 N = 6
-# For tests of logic rather than rounding, where compiling is most of the time.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 GIBBS = [
     "entropy",
     "kl_to_prior",
@@ -84,12 +84,6 @@ def assert_accurate(costs, inv_temp, weights, dtype):
             assert_allclose(got[name][i], value, rtol, floor, err_msg=f"{name}, λ = {inv_temp}")
 
 
-def priors(rng, dtype):
-    """A steep prior and, in float32, the uniform one too."""
-    steep = np.exp(4 * rng.normal(size=N)).astype(dtype)
-    return [steep, None] if dtype is np.float32 else [steep]
-
-
 def test_accuracy_from_tiny_to_huge_inv_temp(rng, dtype):
     for weights, offset in itertools.product(priors(rng, dtype), (0, 1e4)):
         costs = geometries.rows(rng, N, dtype, offset)
@@ -110,7 +104,6 @@ def test_zero_probability(run):
 
 
 ROWS = np.float32([[3, 1, 1.25, 0, 9, 2], [1, 1, 4, 0, INF, 1], [INF, 2, INF, 0, 5, INF]])
-PRIOR = np.float32([1, 2, 3, 0, 5, 4])
 
 
 def awkward():
@@ -148,36 +141,6 @@ def test_the_minimum_has_no_excess_under_jit():
     costs = np.float32([1e6 + 1, 2e6, 3e6])
     got = jax.jit(lambda x: (geometry.excess_costs(1.1 * x), geometry.multiplicity(1.1 * x)))(costs)
     assert (got[0][0], got[1]) == (0, 1)
-
-
-def check_gradients(rng, f, oracle, costs, where):
-    """Finite at every λ, 0 at the costs that do not count, and right for the first instance."""
-
-    def total(costs, inv_temp, weights, cotangents):
-        values = f(costs, inv_temp, weights=weights, where=where)
-        return sum(jnp.where(jnp.isinf(x), 0, x * cotangents[k]).sum() for k, x in values.items())
-
-    gradient = quick_jit(jax.grad(total, (0, 1, 2)))
-    counts = np.isfinite(costs) & (PRIOR > 0)
-    at = np.float64(costs[0, counts[0]]), 1.5, np.float64(PRIOR[counts[0]])
-    direction = rng.normal(size=len(at[0])), 0.7, rng.normal(size=len(at[0]))
-    after, before = (
-        oracle(*(x + step * d for x, d in zip(at, direction, strict=True)))
-        for step in (1e-6, -1e-6)
-    )
-    ones, first = np.ones(len(costs), np.float32), np.eye(len(costs), dtype=np.float32)[0]
-    for inv_temp in np.float32([0, 1.5, 1e4, INF]):
-        gradients = gradient(costs, inv_temp, PRIOR, dict.fromkeys(after, ones))
-        assert all(np.isfinite(x).all() for x in gradients), inv_temp
-        assert not np.asarray(gradients[0])[~counts].any()
-    for name in after:
-        cotangents = {key: first * (key == name) for key in after}
-        by_cost, by_rate, by_weight = jax.device_get(
-            gradient(costs, np.float32(1.5), PRIOR, cotangents)
-        )
-        slope = by_cost[0, counts[0]] @ direction[0] + by_weight[counts[0]] @ direction[2]
-        wanted = (after[name] - before[name]) / 2e-6
-        assert_allclose(slope + by_rate * direction[1], wanted, 1e-4, 1e-6, err_msg=name)
 
 
 def test_gradients(rng):

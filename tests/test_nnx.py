@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
-from tests.test_layer import assert_same, certify, draw, train
+from tests.layer.helpers import assert_same, certify, draw, train
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 ocp = pytest.importorskip("orbax.checkpoint", exc_type=ImportError)

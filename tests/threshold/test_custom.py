@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
 from tests import oracle
-from tests.test_geometry import quick_jit
+from tests.compiling import quick_jit
 
 INF, NAN = np.inf, np.nan
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import jsoftmin as jsm
 from jsoftmin import baselines, bounds, experts, geometry, online, rl
-from tests.functions import assert_close
+from tests.backend.functions import assert_close
 
 
 def core(x):

@@ -6,9 +6,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jsoftmin as jsm
-from tests import geometries, sampling
-from tests.sampling import N
-from tests.test_geometry import quick_jit
+from tests import geometries
+from tests.calibrate import sampling
+from tests.calibrate.sampling import N
+from tests.compiling import quick_jit
 
 
 def expected(name, costs, inv_temp, tol, worst):

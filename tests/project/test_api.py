@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 import jsoftmin
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 API = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

@@ -7,8 +7,7 @@ from numpy import inf
 from numpy.testing import assert_allclose
 
 import jsoftmin as jsm
-from tests.oracle import Instance, errors, exact
-from tests.test_criteria import measure
+from tests.oracle import Instance, errors, exact, measure
 
 LARGEST = np.finfo(np.float32).max
 

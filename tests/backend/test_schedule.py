@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jsoftmin as jsm
 from tests import geometries, oracle
-from tests.functions import FUNCTIONS, assert_close, every_function, with_gradient
+from tests.backend.functions import FUNCTIONS, assert_close, every_function, with_gradient
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A seeded search over shapes, types, priors, masks, extreme values and stacked transformations.
 
 Each seed compiles one program and puts many instances through it. For a longer search, give a
-range of seeds: ``JSOFTMIN_SEEDS=0:500 pytest tests/test_search.py``.
+range of seeds: ``JSOFTMIN_SEEDS=0:500 pytest tests/search/test_search.py``.
 """
 
 import math
@@ -13,11 +13,10 @@ import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose
 
-from tests import programs
-from tests.oracle import Instance, floats
-from tests.programs import OPERATORS, WEIGHTS, Program
-from tests.reference import Long, Rows, Slopes, Sum, total
-from tests.test_criteria import measure
+from tests.oracle import Instance, floats, measure
+from tests.search import programs
+from tests.search.programs import OPERATORS, WEIGHTS, Program
+from tests.search.reference import Long, Rows, Slopes, Sum, total
 
 SEEDS = range(*map(int, os.environ.get("JSOFTMIN_SEEDS", "115:121").split(":")))
 ACCURACY = {

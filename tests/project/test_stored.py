@@ -13,7 +13,7 @@ from jsoftmin import bounds, experts, online, rl
 from jsoftmin.optax import KeepCalibratedState, keep_calibrated
 from tests import oracle
 
-FIXTURES = Path(__file__).parent / "fixtures" / "states"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "states"
 
 # Whole-number arithmetic, since a random generator's stream may change between releases.
 COSTS = (np.arange(1, 241).reshape(60, 4) ** 3 % 251 / 256).astype(np.float32)

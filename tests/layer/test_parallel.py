@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 from jsoftmin import layer
-from tests.test_layer import (
+from tests.layer.helpers import (
     DEFAULT,
     ROWS,
     assert_same,

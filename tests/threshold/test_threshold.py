@@ -7,13 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
 from tests import geometries
-from tests.oracle import Instance, exact
-
-
-def assert_safe(instance, root, tol, dtype):
-    error = instance.error(root) / exact(tol)
-    assert error - 1 <= 1e-100
-    assert root == 0 or error >= 1 - (1e-4 if dtype is np.float32 else 1e-12)
+from tests.oracle import Instance, assert_safe
 
 
 @pytest.mark.parametrize("form", ["uniform", "weighted", "unnormalized"])

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from tests import oracle
-from tests.test_geometry import quick_jit
+from tests.compiling import quick_jit
 
 CRITERIA = ["error", "unnormalized", "regret", "kl", "ess"]
 SIZE, N = 19, 4

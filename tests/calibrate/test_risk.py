@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jsoftmin as jsm
-from tests import geometries, oracle, sampling
-from tests.sampling import SIZE, N
-from tests.test_geometry import quick_jit
+from tests import geometries, oracle
+from tests.calibrate import sampling
+from tests.calibrate.sampling import SIZE, N
+from tests.compiling import quick_jit
 
 TOL = 0.0625
 

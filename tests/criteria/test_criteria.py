@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import mpmath as mp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
@@ -12,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jsoftmin as jsm
 from jsoftmin import geometry
 from tests import geometries
-from tests.oracle import Instance, exact
+from tests.oracle import Instance, exact, measure
 
 TOLS = {
     "regret": [1e-20, 1e-4, 0.05, 0.4, 3],
@@ -20,21 +19,6 @@ TOLS = {
     "ess": [1e-4, 0.03, 0.5, 0.9, 0.9999, 1],
 }
 every_criterion = pytest.mark.parametrize("criterion", TOLS)
-
-
-def measure(criterion, instance, inv_temp):
-    """The criterion in mpmath, against the prior renormalised over the finite costs."""
-    finite = [(c, w) for c, w in instance.groups if c < mp.inf]
-    total, partition = mp.fsum(w for _, w in finite), instance.partition(inv_temp)
-    triples = [
-        (c - instance.min, w / total, w * instance.factor(c, inv_temp) / partition)
-        for c, w in finite
-    ]
-    if criterion == "regret":
-        return mp.fsum(p * excess for excess, _, p in triples)
-    if criterion == "kl":
-        return mp.fsum(p * mp.log(p / w) for _, w, p in triples if p)
-    return 1 / mp.fsum(p * p / w for _, w, p in triples)
 
 
 @every_criterion

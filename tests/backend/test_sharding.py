@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 
 import jsoftmin as jsm
 from tests import geometries
-from tests.functions import assert_close, every_function, with_gradient
+from tests.backend.functions import assert_close, every_function, with_gradient
 
 every_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 COLLECTIVE = re.compile(
@@ -157,8 +157,8 @@ def test_two_processes():
         port = probe.getsockname()[1]
     hosts = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.host", str(port), str(i)],
-            cwd=Path(__file__).parents[1],
+            [sys.executable, "-m", "tests.backend.host", str(port), str(i)],
+            cwd=Path(__file__).parents[2],
             stdout=subprocess.PIPE,
             text=True,
         )

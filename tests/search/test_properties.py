@@ -7,8 +7,7 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose
 
 import jsoftmin as jsm
-from tests.oracle import Instance, floats
-from tests.test_threshold import assert_safe
+from tests.oracle import Instance, assert_safe, floats
 
 N = 6
 # Multiples of 1/64, so that shifting and scaling them is exact.
