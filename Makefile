@@ -4,13 +4,16 @@ VENV ?= .venv
 RUN = $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
 needs = $(if $(VENV),$(VENV)/.has-$(1))
 
-.PHONY: demo test bench lint
+.PHONY: demo test docs bench lint
 
 demo: $(call needs,core)
 	$(RUN) jsoftmin demo
 
 test: $(call needs,test)
 	$(RUN) pytest -q -p no:benchmark -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+docs: $(call needs,docs)
+	$(RUN) mkdocs build
 
 bench: $(call needs,bench)
 	$(RUN) benchmarks $(ARGS)

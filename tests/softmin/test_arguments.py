@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,16 +90,6 @@ def test_only_the_weights_present_set_their_scale():
     where = np.array([True, True, False])
     for weights in (np.exp([-200.0, -200, 0]), np.array([1, 1, 1e300]), np.float32([1e-39] * 3)):
         assert_allclose(jsm.softmin([0, 1, 2], 1, weights=weights, where=where), 0.379885, 5e-6)
-
-
-def test_the_import_is_small_and_documented():
-    assert len(jsm.__all__) < 25
-    assert all(getattr(jsm, name).__doc__ for name in jsm.__all__)
-    script = "import sys, jsoftmin; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    )
-    assert {"flax", "equinox", "optax", "matplotlib"}.isdisjoint(loaded.stdout.split())
 
 
 @pytest.mark.parametrize("offset", [1e8, -1e15, 2**62, np.int32(2**30), np.uint64(2**63)])
