@@ -4,13 +4,19 @@ VENV ?= .venv
 RUN = $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
 needs = $(if $(VENV),$(VENV)/.has-$(1))
 
-.PHONY: demo test docs bench lint
+.PHONY: demo test test-all docs bench lint
 
 demo: $(call needs,core)
 	$(RUN) jsoftmin demo
 
-test: $(call needs,test)
-	$(RUN) pytest -q -p no:benchmark -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+# The tests start many interpreters, and without bytecode each takes seconds to import JAX.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST = $(RUN) pytest -q -p no:benchmark -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test: ONLY = and not slow
+test test-all: $(call needs,test)
+	$(PYTEST) -m "not optimized $(ONLY)"
+	$(PYTEST) -m "optimized $(ONLY)" --optimize
 
 docs: $(call needs,docs)
 	$(RUN) mkdocs build

@@ -27,6 +27,7 @@ nav:
       - docs/reproduction.md
       - docs/benchmarks.md
       - docs/architecture.md
+      - docs/testing.md
       - CHANGELOG.md
   - Reference:
       - docs/reference.md

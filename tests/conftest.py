@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -14,14 +15,48 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(50_000)  # Tracing makes many objects that live on, and little garbage.
+
+# Most programs here run once, and take far longer to optimise than to run. These flags keep XLA's
+# own passes and vector library, and skip LLVM's optimiser, which brings FMA and vectorised sums.
+QUICK_FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *(["--xla_cpu_use_fusion_emitters=false"] if jax.__version_info__ < (0, 11) else []),
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimize", action="store_true", help="compile as JAX does by default")
+
+
+def pytest_configure(config):
+    if not config.getoption("optimize"):
+        os.environ["XLA_FLAGS"] = " ".join([*QUICK_FLAGS, os.environ.get("XLA_FLAGS", "")])
+
+
+def pytest_make_parametrize_id(val):
+    """Names a shape as 300x20, for `slow_except` and `-k`."""
+    is_shape = isinstance(val, tuple) and val and all(type(n) is int for n in val)
+    return "x".join(map(str, val)) if is_shape else None
+
+
+def pytest_itemcollected(item):
+    if mark := item.get_closest_marker("slow_except"):
+        words = set(item.callspec.id.split("-"))
+        if not any(words >= set(case.split("-")) for case in mark.args):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _forget_programs():
     """Each compiled program holds memory maps, and Linux allows a process only 65,530."""
     yield
-    jax.clear_caches()
-    gc.collect()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 15_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -5,8 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
 
-from tests.compiling import quick_jit
-
 
 def priors(rng, dtype):
     """A steep prior and, in float32, the uniform one too."""
@@ -24,7 +22,7 @@ def check_gradients(rng, f, oracle, costs, where):
         values = f(costs, inv_temp, weights=weights, where=where)
         return sum(jnp.where(jnp.isinf(x), 0, x * cotangents[k]).sum() for k, x in values.items())
 
-    gradient = quick_jit(jax.grad(total, (0, 1, 2)))
+    gradient = jax.jit(jax.grad(total, (0, 1, 2)))
     counts = np.isfinite(costs) & (PRIOR > 0)
     at = np.float64(costs[0, counts[0]]), 1.5, np.float64(PRIOR[counts[0]])
     direction = rng.normal(size=len(at[0])), 0.7, rng.normal(size=len(at[0]))

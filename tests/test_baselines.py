@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jsoftmin as jsm
 from jsoftmin import baselines
 from tests import geometries, oracle
-from tests.compiling import quick_jit
 
 INF, NAN = np.inf, np.nan
 SIZE, N, TOL = 59, 6, 0.0625
@@ -41,13 +40,13 @@ def rules(costs, tol, grid=GRID, groups=GROUPS, **options):
     }
 
 
-unoptimized = quick_jit(rules, static_argnames=("axis", "maximize"))
+jitted = jax.jit(rules, static_argnames=("axis", "maximize"))
 
 
 def test_each_rule_against_its_definition(rng, dtype):
     costs = geometries.mixed(rng, SIZE, N, dtype)
     grid = rng.permutation(GRID)
-    got = (rules if dtype is np.float32 else unoptimized)(costs, TOL, grid)
+    got = (rules if dtype is np.float32 else jitted)(costs, TOL, grid)
     rtol = 1e-4 if dtype is np.float32 else 1e-12
     assert all(x.dtype == dtype for x in got.values())
     assert TOL * (1 - rtol) <= oracle.errors(costs, got["mean_risk"]).mean() <= TOL
@@ -117,7 +116,7 @@ def test_weights_masks_and_padding_when_maximising_along_axis_0(rng):
     where = np.ones(padded.shape, bool)
     where[:, -1] = where[-1] = False
     padded[~where] = NAN
-    got = unoptimized(
+    got = jitted(
         -padded.T.reshape(-1, 6, 10),
         np.full(10, TOL),
         groups=np.append(GROUPS, 0).reshape(6, 10),
@@ -143,7 +142,7 @@ def test_implicit_derivatives_match_differences(rng, float64):
         return values, values
 
     costs, direction = geometries.mixed(rng, SIZE, N, np.float64), rng.normal(size=(SIZE, N))
-    jacobian, step = quick_jit(jax.jacrev(f, (0, 1), has_aux=True)), 1e-7
+    jacobian, step = jax.jit(jax.jacrev(f, (0, 1), has_aux=True)), 1e-7
     (by_cost, by_tol), _ = jacobian(costs, TOL)
     after, before = (jacobian(costs + x * direction, TOL + x)[1] for x in (step, -step))
     assert_allclose((by_cost * direction).sum((1, 2)) + by_tol, (after - before) / (2 * step), 1e-5)
@@ -153,7 +152,7 @@ def test_the_curve_needs_no_memory_for_each_grid_value():
     def scratch(size):
         gradient = jax.value_and_grad(lambda *x: baselines.calibration_curve(*x).sum())
         shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((200, 16), (size,))]
-        return quick_jit(gradient).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+        return jax.jit(gradient).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch(4000) < 4000 * 200  # Under one byte for each grid value and instance.
 
@@ -172,7 +171,7 @@ def test_bad_costs_raise_and_traced_nonsense_gives_nan(rng):
             call()
 
     def nans(*arguments):
-        return {name for name, x in unoptimized(*arguments).items() if np.isnan(x).all()}
+        return {name for name, x in jitted(*arguments).items() if np.isnan(x).all()}
 
     everything = set(rules(costs, TOL))
     assert nans(costs, TOL, GRID, GROUPS) == set()

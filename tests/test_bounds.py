@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jsoftmin as jsm
 from jsoftmin import bounds
 from tests import geometries
-from tests.compiling import quick_jit
 from tests.oracle import Instance, exact
 from tests.priors import PRIOR, check_gradients, priors
 
@@ -34,8 +33,7 @@ def evaluate(costs, inv_temp, epsilon, **options):
     }
 
 
-optimized = jax.jit(evaluate)
-unoptimized = quick_jit(evaluate, static_argnames=("axis", "maximize"))
+jitted = jax.jit(evaluate, static_argnames=("axis", "maximize"))
 
 
 def expected(costs, inv_temp, epsilon, weights=None):
@@ -67,13 +65,13 @@ def expected(costs, inv_temp, epsilon, weights=None):
     return {name: float(value) for name, value in values.items()}
 
 
+@pytest.mark.optimized
 def test_each_formula_is_accurate_and_brackets_the_error(rng, dtype):
     rtol, atol = (2e-5, 1e-30) if dtype is np.float32 else (1e-12, 1e-100)
-    compiled = optimized if dtype is np.float32 else unoptimized
     for weights, offset in itertools.product(priors(rng, dtype), (0, 1e4)):
         costs = geometries.rows(rng, N, dtype, offset)
         for inv_temp in dtype([1e-12, 1e-6, 1e-2, 1, 7, 30, 1e3, 1e20]):
-            got = jax.device_get(compiled(costs, inv_temp, dtype(0.5), weights=weights))
+            got = jax.device_get(jitted(costs, inv_temp, dtype(0.5), weights=weights))
             for i, row in enumerate(costs):
                 for name, value in expected(row, inv_temp, 0.5, weights).items():
                     assert got[name].dtype == dtype
@@ -91,9 +89,10 @@ positive = st.floats(-12, 12).map(lambda x: np.float32(2.0**x))
 limits = st.sampled_from(np.float32([0, INF]).tolist()).map(np.float32)
 
 
+@pytest.mark.optimized
 @given(costs, weights | st.none(), positive | limits, positive | limits)
 def test_the_bounds_bracket_the_computed_error(costs, weights, inv_temp, epsilon):
-    got = jax.device_get(optimized(costs, inv_temp, epsilon, weights=weights))
+    got = jax.device_get(jitted(costs, inv_temp, epsilon, weights=weights))
     error = np.asarray(jsm.relaxation_error(costs, inv_temp, weights=weights))
     for name in LOWER:
         assert (got[name] <= error).all(), name
@@ -160,9 +159,7 @@ WHERE = np.arange(N) != 4
 
 def test_masks_zero_weights_and_special_instances_when_maximising_along_axis_0():
     options = {"axis": 0, "weights": PRIOR, "where": WHERE[:, None], "maximize": True}
-    got, hard, flat, bad = (
-        unoptimized(-AWKWARD.T, x, 0.5, **options) for x in (1.5, INF, 0.0, -1.0)
-    )
+    got, hard, flat, bad = (jitted(-AWKWARD.T, x, 0.5, **options) for x in (1.5, INF, 0.0, -1.0))
     for i in range(4):
         for name, value in expected(AWKWARD[i, WHERE], 1.5, 0.5, PRIOR[WHERE]).items():
             assert_allclose(got[name][i], value, 1e-5, 1e-12, err_msg=name)
@@ -173,7 +170,7 @@ def test_masks_zero_weights_and_special_instances_when_maximising_along_axis_0()
         assert np.isnan(bad[name]).all()
     assert_allclose(flat["best_near_optimal"][:4], [2, INF, INF, 0], 1e-5)
     assert_allclose(flat["gap_lower"][:4], [0.2, 2.1, INF, 0], 1e-5)
-    for name, values in unoptimized(-AWKWARD.T, 1.5, -1.0, **options).items():
+    for name, values in jitted(-AWKWARD.T, 1.5, -1.0, **options).items():
         assert np.isnan(values[0]) == name.startswith("near_optimal")
 
 

@@ -66,6 +66,7 @@ def table(reproduction):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "runs", "paper_runs", "num_cells"),
     [(1, 10, 1, 15), (2, 10, 10, 12), (3, 10, 1, 15), (5, 25, 25, 26)],
@@ -86,6 +87,7 @@ def test_the_grid_rule_matches_every_published_cell(table, number, runs, paper_r
     assert checked == num_cells
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "length", "step"), [(1, 20, 74 / 599), (5, 6, 119 / 499)])
 @pytest.mark.parametrize("method", ["ProposedConf", "OracleCal"])
 def test_full_coverage_comes_from_the_grid(table, number, length, step, method):
@@ -97,10 +99,12 @@ def test_full_coverage_comes_from_the_grid(table, number, length, step, method):
     assert "paper_coverage" not in exact
 
 
+@pytest.mark.slow
 def test_the_exact_rule_holds_its_level_on_every_mixture(table):
     assert_allclose([row["coverage"] for row in table(2, "exact").values()], [0.9] * 3, atol=0.015)
 
 
+@pytest.mark.slow
 def test_a_row_against_the_oracle(table, float64):
     expected = []
     for run in range(10):
@@ -134,6 +138,7 @@ def test_decisions_at_the_two_limits(float64, inv_temp):
     assert scores == pytest.approx(expected, abs=1e-3 if inv_temp else 0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["grid", "exact"])
 def test_the_timing_table_is_complete(table, rule):
     rows = table(4, rule)
@@ -142,6 +147,7 @@ def test_the_timing_table_is_complete(table, rule):
         assert min(row["calibration_s"], row["online_us"], row["fixed_online_us"]) > 0
 
 
+@pytest.mark.slow
 def test_the_report_sets_ours_under_the_published(reproduction, table):
     lines = [line.split() for line in reproduction["stdout"].splitlines()]
     at = lines.index(["GlobalFixed", "paper", "0.45867", "0.062963", "0.095184"])
@@ -151,6 +157,7 @@ def test_the_report_sets_ours_under_the_published(reproduction, table):
     assert "/8" not in reproduction["stderr"], "a progress bar, off a terminal"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "letters"), [(1, "abcd"), (2, "abcdef"), (3, "abcdefg")])
 def test_every_panel_is_drawn(reproduction, number, letters):
     assert reproduction["panels"][f"figure{number}.png"] == [f"({x})" for x in letters]

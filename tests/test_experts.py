@@ -107,6 +107,7 @@ def test_rounds_and_sequences_continue_each_other(kind, rng):
     assert state.num_rounds == 2 * T
 
 
+@pytest.mark.optimized
 def test_a_million_float32_rounds_lose_no_accuracy(rng):
     # The same losses in another order keep the race close, so the weights show every error.
     blocks = np.broadcast_to(rng.random((10**5, 10, 1), np.float32), (10**5, 10, N))
@@ -132,6 +133,7 @@ def test_a_million_float32_rounds_lose_no_accuracy(rng):
         assert_allclose(np.float64(state[1:3]).sum(0), totals[-1], 1e-10)
 
 
+@pytest.mark.optimized
 def test_constant_losses_are_not_folded_away():
     rule, losses = experts.bounded_loss(1.0), np.float32([0.1, 0.7, 1e-6])
     start = rule.init(N)._replace(expert_loss=jnp.full(N, 1e6))

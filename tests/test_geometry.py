@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jsoftmin as jsm
 from jsoftmin import geometry
 from tests import geometries
-from tests.compiling import quick_jit
 from tests.oracle import Instance, exact, floats
 from tests.priors import PRIOR, check_gradients, priors
 
@@ -42,8 +41,7 @@ def describe(costs, inv_temp, epsilon=0.5, **options):
     }
 
 
-optimized = jax.jit(describe)
-unoptimized = quick_jit(describe, static_argnames=("axis", "maximize"))
+jitted = jax.jit(describe, static_argnames=("axis", "maximize"))
 
 
 def expected(costs, inv_temp, weights=None, epsilon=0.5):
@@ -73,9 +71,7 @@ def expected(costs, inv_temp, weights=None, epsilon=0.5):
 
 def assert_accurate(costs, inv_temp, weights, dtype):
     rtol, atol = (3e-5, 1e-30) if dtype is np.float32 else (1e-11, 1e-100)
-    got = jax.device_get(
-        (optimized if dtype is np.float32 else unoptimized)(costs, inv_temp, weights=weights)
-    )
+    got = jax.device_get(jitted(costs, inv_temp, weights=weights))
     for i, row in enumerate(costs):
         for name, value in expected(row, inv_temp, weights).items():
             # A mean of costs of both signs may be near 0.
@@ -84,6 +80,7 @@ def assert_accurate(costs, inv_temp, weights, dtype):
             assert_allclose(got[name][i], value, rtol, floor, err_msg=f"{name}, λ = {inv_temp}")
 
 
+@pytest.mark.optimized
 def test_accuracy_from_tiny_to_huge_inv_temp(rng, dtype):
     for weights, offset in itertools.product(priors(rng, dtype), (0, 1e4)):
         costs = geometries.rows(rng, N, dtype, offset)
@@ -91,6 +88,7 @@ def test_accuracy_from_tiny_to_huge_inv_temp(rng, dtype):
             assert_accurate(costs, dtype(inv_temp), weights, dtype)
 
 
+@pytest.mark.optimized
 def test_accuracy_on_long_rows(rng):
     costs, inv_temps = geometries.rows(rng, 700, np.float32), np.float32([1e-6, 25] * 3)
     wanted = [expected(*row) for row in zip(costs, inv_temps, strict=True)]
@@ -120,7 +118,7 @@ def awkward():
 @pytest.mark.parametrize("inv_temp", [0.0, 1.5, INF])
 def test_masks_zero_weights_and_special_instances_when_maximising_along_axis_0(inv_temp):
     costs, where = awkward()
-    got = unoptimized(-costs.T, inv_temp, axis=0, weights=PRIOR, where=where.T, maximize=True)
+    got = jitted(-costs.T, inv_temp, axis=0, weights=PRIOR, where=where.T, maximize=True)
     got["mean_cost"] = -got["mean_cost"]
     for i in range(3):
         for name, value in expected(ROWS[i], inv_temp, PRIOR * where[i]).items():
@@ -137,6 +135,7 @@ def test_excess_costs():
     assert_array_equal(got[3:], np.repeat([[INF], [INF], [NAN], [NAN]], N, 1))
 
 
+@pytest.mark.optimized
 def test_the_minimum_has_no_excess_under_jit():
     costs = np.float32([1e6 + 1, 2e6, 3e6])
     got = jax.jit(lambda x: (geometry.excess_costs(1.1 * x), geometry.multiplicity(1.1 * x)))(costs)
@@ -234,7 +233,7 @@ def test_the_error_is_regret_plus_divergence(costs, weights, inv_temp):
     )
 
 
-@quick_jit
+@jax.jit
 def kl_slope(costs, inv_temp, weights):
     return jax.grad(geometry.kl_to_prior, 1)(costs, inv_temp, weights=weights)
 
@@ -246,7 +245,7 @@ def test_divergence_rises_at_inv_temp_times_the_variance(costs, weights, inv_tem
 
 
 def test_the_curvature_of_the_divergence_at_zero_is_the_prior_variance():
-    curvature = quick_jit(jax.jacfwd(jax.jacfwd(lambda x: geometry.kl_to_prior([0, 1, 2], x))))
+    curvature = jax.jit(jax.jacfwd(jax.jacfwd(lambda x: geometry.kl_to_prior([0, 1, 2], x))))
     assert_allclose(curvature(0.0), 2 / 3, 1e-6)
 
 
@@ -289,7 +288,7 @@ def test_a_prior_can_flip_the_order_of_the_weights_and_raise_the_entropy():
 
 @given(costs, positive)
 def test_under_a_uniform_prior_entropy_and_divergence_sum_to_log_n(costs, inv_temp):
-    got = optimized(np.tile(costs, (N, 1)), inv_temp, weights=None)
+    got = jitted(np.tile(costs, (N, 1)), inv_temp, weights=None)
     assert_allclose(got["entropy"] + got["kl_to_prior"], np.log(N), 1e-6)
 
 

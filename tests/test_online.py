@@ -1,5 +1,6 @@
 from fractions import Fraction
 
+import chex
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -152,6 +153,7 @@ def test_the_default_step_finds_the_quantile_at_any_size(worst, size, rng):
     assert ratio.max() < 2.5
 
 
+@pytest.mark.optimized
 def test_a_million_float32_steps(rng):
     steps, alpha, step_size = 10**6, 0.01, 1e-4
     thresholds = rng.uniform(1, 40, steps).astype(np.float32)
@@ -291,7 +293,7 @@ def test_sharded_batches(started):
         costs, start = jax.device_put(PAIR, jax.P("x")), jax.device_put(start, jax.P())
         np.testing.assert_allclose(jax.jit(rule.update)(costs, start)[0], expected, rtol=1e-4)
         each = jax.shard_map(lambda c, s: rule.update(c, s)[0][None], out_specs=jax.P("x"))
-        assert jax.eval_shape(each, costs, start).shape == (2,)
+        chex.assert_shape(jax.eval_shape(each, costs, start), (2,))
 
 
 def test_half_precision_costs_keep_a_float32_state():

@@ -45,6 +45,7 @@ def leaves(value=5.0):
     return {name: np.float32(value) for name in ("inv_temp", "log_inv_temp", "w")}
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "types",
     [

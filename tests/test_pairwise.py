@@ -1,6 +1,7 @@
 import functools
 import re
 
+import chex
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -82,7 +83,7 @@ def test_values_against_the_oracle(dtype):
 def test_any_size(n, m, rng):
     x, y = clouds(rng, n=n, m=m)
     found = jsm.pairwise_softmin(squared, x, y, 3.0, maximize=True, normalize=False)
-    assert found.shape == (n,)
+    chex.assert_shape(found, (n,))
     assert_close(found, np.log(np.exp(3 * table(x, y)).sum(1)) / 3)
 
 
@@ -205,6 +206,7 @@ def test_half_precision_gradients_are_summed_in_float32():
     assert_allclose(by_y.astype(float), 4000 / M, 0.02)
 
 
+@pytest.mark.optimized
 def test_thresholds_are_on_the_safe_side(dtype, rng):
     x, y = (np.round(64 * a) for a in clouds(rng, dtype))
     tol = np.linspace(1, 100, N).astype(dtype)

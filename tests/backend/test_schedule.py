@@ -12,6 +12,7 @@ from tests import geometries, oracle
 from tests.backend.functions import FUNCTIONS, assert_close, every_function, with_gradient
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "shape",
     [
@@ -40,6 +41,7 @@ def test_tiles_cover_every_row(shape, rng):
     assert (errors[roots > 0] >= 0.1 * (1 - 1e-4)).all()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [
@@ -111,7 +113,9 @@ def test_second_derivatives_through_scan_and_vmap(name, rng):
 
 
 def test_an_empty_vmap():
-    assert jax.vmap(jsm.softmin, (None, 0))(np.ones((3000, 100)), jnp.zeros(0)).shape == (0, 3000)
+    chex.assert_shape(
+        jax.vmap(jsm.softmin, (None, 0))(np.ones((3000, 100)), jnp.zeros(0)), (0, 3000)
+    )
 
 
 @pytest.mark.parametrize("name", ["softmin", "calibrate"])
@@ -191,8 +195,26 @@ def test_new_values_compile_nothing(rng, caplog):
 
 
 @every_function
-def test_one_trace_under_jit(f, rng):
+def test_new_values_trace_nothing_and_a_new_shape_does(f, rng, monkeypatch):
+    costs = rng.random((12, 5), np.float32)
+    first = f(costs, 0.05)
+    # Every kernel's input passes this barrier, inside the library's own jit.
+    never_traced = chex.assert_max_traces(jax.lax.optimization_barrier, n=0)
+    monkeypatch.setattr(jax.lax, "optimization_barrier", never_traced)
     chex.clear_trace_counter()
-    jitted = jax.jit(chex.assert_max_traces(lambda x, t: f(x, t), n=1))
-    costs = rng.random((12, 5))
-    assert not np.array_equal(jitted(costs, 0.05), jitted(costs, 0.2))
+    assert not np.array_equal(first, f(costs, 0.2))
+    with pytest.raises(AssertionError, match="is traced > 0 times"):
+        f(rng.random((13, 59), np.float32), 0.2)
+
+
+class TestVariants(chex.TestCase):
+    @chex.all_variants(with_pmap=False)
+    def test_shapes_types_and_traced_values(self):
+        costs = np.random.default_rng(0).random((12, 5), np.float32)
+        for name, f in FUNCTIONS.items():
+            variant = self.variant(f)
+            results = [variant(costs, value) for value in (0.05, 0.2)]
+            chex.assert_shape(results, () if name == "calibrate" else (12,))
+            chex.assert_type(results, jnp.float32)
+            assert not np.array_equal(*results)
+            assert_close(results[0], f(costs, 0.05))

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 
 from tests import oracle
-from tests.compiling import quick_jit
 
 CRITERIA = ["error", "unnormalized", "regret", "kl", "ess"]
 SIZE, N = 19, 4
@@ -43,7 +42,7 @@ def trials(rng, dtype, count=4000):
 
 
 def each(f, *arguments):
-    return jax.tree.map(np.asarray, quick_jit(jax.vmap(f))(*arguments))
+    return jax.tree.map(np.asarray, jax.jit(jax.vmap(f))(*arguments))
 
 
 def padded(costs):

@@ -42,6 +42,7 @@ def test_too_few_instances_give_the_worst_case(run, size, rng):
     assert 1 < result.inv_temp / (np.log(5) / 0.1) < 1 + 1e-4
 
 
+@pytest.mark.optimized
 def test_the_worst_case_holds_for_any_costs(dtype):
     for length in (2, 3, 20, 1000):
         costs = np.where(np.arange(length) == 0, 0, inf).astype(dtype)
@@ -143,6 +144,7 @@ def test_coverage_by_simulation(normalize, dtype, rng):
     assert covered < 0.91 or (normalize and dtype is np.float32)  # Ties at the worst case.
 
 
+@pytest.mark.optimized
 def test_rounding_does_not_cost_the_papers_benchmark_its_coverage(dtype):
     costs = np.asarray(experiments.experiment2(jax.random.key(1), 60_000).costs)
     splits = costs[:40_000].reshape(50, 800, 20)

@@ -11,7 +11,6 @@ import jsoftmin as jsm
 from tests import geometries, oracle
 from tests.calibrate import sampling
 from tests.calibrate.sampling import SIZE, N
-from tests.compiling import quick_jit
 
 INF = np.inf
 
@@ -51,7 +50,7 @@ def test_the_guarantees_pass_through_and_padding_is_left_out(rng, dtype):
             certify(values, sample_weight=weight, test_weight=[1, 99]),
         )
 
-    grouped, shifted = quick_jit(both)(values)
+    grouped, shifted = jax.jit(both)(values)
     worst, rtol = np.log(N + 1) / 3, 1e-4 if dtype is np.float32 else 1e-13
     assert grouped.dtype == dtype
     assert_allclose(grouped, [errors[::2].max(), errors[1::2].max(), worst], rtol)
@@ -83,7 +82,7 @@ def test_too_few_instances_give_what_holds_for_any_costs(
 
 def test_the_derivatives_are_the_selected_instances(rng):
     costs = geometries.mixed(rng, SIZE, N)
-    by_cost, by_inv_temp = quick_jit(jax.grad(jsm.certified_tol, (0, 1)))(costs, 3.0)
+    by_cost, by_inv_temp = jax.jit(jax.grad(jsm.certified_tol, (0, 1)))(costs, 3.0)
     row = np.argsort(oracle.errors(costs, 3.0))[17]
     instance, expected = oracle.Instance(costs[row]), np.zeros_like(costs)
     expected[row] = oracle.floats(instance.gibbs(3.0)) - (costs[row] == costs[row].min())

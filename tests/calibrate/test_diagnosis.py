@@ -9,7 +9,6 @@ import jsoftmin as jsm
 from tests import geometries
 from tests.calibrate import sampling
 from tests.calibrate.sampling import N
-from tests.compiling import quick_jit
 
 
 def expected(name, costs, inv_temp, tol, worst):
@@ -28,7 +27,7 @@ def expected(name, costs, inv_temp, tol, worst):
 def test_every_field_with_padding_and_bad_input(rng, dtype):
     costs = geometries.mixed(rng, 200, N, dtype)
     values, layout = sampling.padded(costs)
-    diagnose = quick_jit(functools.partial(jsm.diagnose, **layout))
+    diagnose = jax.jit(functools.partial(jsm.diagnose, **layout))
     report = diagnose(values, 6.0, 0.1)
     assert 0 < report.zero_share < report.coverage < 1
     assert all(x.dtype == dtype for x in report[:-1])
@@ -49,7 +48,7 @@ def test_other_criteria_with_a_temperature_for_each_instance(rng, name):
         options, tol, worst = {"tol": 0.7}, 0.7, 0
     else:
         options, tol, worst = {"rtol": 0.4}, 0.4 * sampling.values(name, costs, 0), np.inf
-    report = quick_jit(functools.partial(jsm.diagnose, criterion=name, **options))(costs, inv_temps)
+    report = jax.jit(functools.partial(jsm.diagnose, criterion=name, **options))(costs, inv_temps)
     assert_allclose(report, expected(name, costs, inv_temps, tol, worst), 1e-4)
 
 

@@ -11,7 +11,6 @@ import jsoftmin as jsm
 from tests import geometries, oracle
 from tests.calibrate import sampling
 from tests.calibrate.sampling import SIZE, N
-from tests.compiling import quick_jit
 
 TOL = 0.0625
 
@@ -56,7 +55,7 @@ def test_a_prior_masks_and_derivatives(rng, float64):
         values, tol, weights = (x + t * d for x, d in zip(point, direction, strict=True))
         return jsm.calibrate_risk(values, tol, weights=weights, **layout)
 
-    both, step = quick_jit(jax.value_and_grad(along)), 1e-6
+    both, step = jax.jit(jax.value_and_grad(along)), 1e-6
     inv_temp, slope = both(0.0)
     assert_allclose(slope, (both(step)[0] - both(-step)[0]) / (2 * step), 1e-6)
     total = sum(float(oracle.Instance(row, point[2][:N]).error(inv_temp)) for row in costs)
@@ -69,7 +68,7 @@ def test_bad_costs_raise_and_traced_nonsense_gives_nan(rng):
     spoiled[3, 1] = np.nan
     with pytest.raises(ValueError, match="instance 3, candidate 1"):
         jsm.calibrate_risk(spoiled, TOL)
-    traced = quick_jit(jsm.calibrate_risk)
+    traced = jax.jit(jsm.calibrate_risk)
     assert np.isnan([traced(spoiled, TOL), traced(costs, 0.0), traced(costs, -1.0)]).all()
     assert traced(costs, np.inf) == 0
 

@@ -9,7 +9,6 @@ import jsoftmin as jsm
 from tests import geometries, oracle
 from tests.calibrate import sampling
 from tests.calibrate.sampling import SIZE, N
-from tests.compiling import quick_jit
 
 TOL = 0.0625
 
@@ -43,6 +42,7 @@ def test_a_good_scale_lowers_the_temperature_needed_for_a_relative_tolerance(rng
     assert np.median(inv_temps[0]) < 0.8 * np.median(inv_temps[1])
 
 
+@pytest.mark.optimized
 @given(st.integers(0, 2**16), st.sampled_from([0.5, 5.0, 85.0]), st.integers(0, SIZE))
 def test_rounding_is_safe_and_the_worst_case_caps(seed, width, n):
     rng = np.random.default_rng(seed)
@@ -81,14 +81,14 @@ def test_confidence_and_sample_weights_choose_the_rank(rng):
         ]
 
     scale[-1] = 0  # That of the empty instance.
-    confident, shifted = quick_jit(both)(values, scale)
+    confident, shifted = jax.jit(both)(values, scale)
     assert_allclose(confident.factor, np.sort(ratios)[17], 1e-4)
     factor = np.sort(np.repeat(ratios, weight[:-1]))[29]
     assert_allclose(shifted.inv_temp([0.5, 0.5]), [factor / 2, np.log(N + 1) / TOL], 1e-4)
     with pytest.raises(ValueError, match="one scale for each test weight"):
         shifted.inv_temp([1, 2, 3])
     scale[0] = 0
-    assert all(np.isnan(x.inv_temp(1)).all() for x in quick_jit(both)(values, scale))
+    assert all(np.isnan(x.inv_temp(1)).all() for x in jax.jit(both)(values, scale))
 
 
 def test_a_budget_falls_back_to_zero_and_is_infinite_if_out_of_reach():
@@ -108,7 +108,7 @@ def test_derivatives_match_differences(rng, float64):
         costs, scale, tol, new = (x + t * d for x, d in zip(point, direction, strict=True))
         return jsm.calibrate_scaled(costs, tol, scale=scale).inv_temp(new)
 
-    both, step = quick_jit(jax.value_and_grad(along)), 1e-7
+    both, step = jax.jit(jax.value_and_grad(along)), 1e-7
     assert_allclose(both(0.0)[1], (both(step)[0] - both(-step)[0]) / (2 * step), 1e-6)
 
 

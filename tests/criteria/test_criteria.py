@@ -21,6 +21,7 @@ TOLS = {
 every_criterion = pytest.mark.parametrize("criterion", TOLS)
 
 
+@pytest.mark.optimized
 @every_criterion
 @pytest.mark.parametrize(("length", "weighted"), [(2, False), (7, True), (3000, False)])
 def test_the_root_is_on_the_safe_side(criterion, length, weighted, dtype, rng):

@@ -1,8 +1,14 @@
 """Runs the Python blocks of each page in order. A text block right after one is its output."""
 
+import contextlib
+import io
+import multiprocessing
 import re
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import jax
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -14,12 +20,29 @@ PAGES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def interpreter():
+    """A fresh Python. It has one CPU device, as a user's does, where the other tests have two."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+def outputs(blocks, name, folder):
+    assert jax.device_count("cpu") == 1
+    names, printed = {}, []
+    with contextlib.chdir(folder), warnings.catch_warnings(action="error"):
+        for code in blocks:
+            with contextlib.redirect_stdout(io.StringIO()) as stdout:
+                exec(compile(code, name, "exec"), names)
+            printed.append(stdout.getvalue())
+    return printed
+
+
+@pytest.mark.slow_except("README.md", "behaviour.md", "scaling.md")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page, capsys, tmp_path, monkeypatch):
+def test_examples(page, interpreter, tmp_path):
     (tmp_path / "docs" / "images").mkdir(parents=True)
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for code, output in EXAMPLE.findall(page.read_text("utf-8")):
-        exec(compile(code, page.name, "exec"), names)
-        printed = capsys.readouterr().out
-        assert not output or printed == output
+    blocks, documented = zip(*EXAMPLE.findall(page.read_text("utf-8")), strict=True)
+    found = interpreter.submit(outputs, blocks, page.name, tmp_path).result()
+    for printed, expected in zip(found, documented, strict=True):
+        assert not expected or printed == expected

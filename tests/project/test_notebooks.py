@@ -13,6 +13,7 @@ def path(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_it_runs(path, tmp_path, monkeypatch):
     for name in "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR":
         monkeypatch.setenv(name, str(tmp_path))  # The user's kernels and profile play no part.

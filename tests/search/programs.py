@@ -15,7 +15,17 @@ inf, nan = np.inf, np.nan
 OPERATORS = ["softmin", "mellowmax", "relaxation_error"]
 WEIGHTS = ["gibbs_weights", "log_gibbs_weights", "softmin_gradient"]
 GOALS = ["threshold", "calibrate", "coverage"]
+# A new criterion goes here, with its tolerances in `draw_input` and its formulas in `reference`.
+CRITERIA = ["error", "regret", "kl", "ess"]
+MODES = [None, "jvp", "vjp"]
+KINDS = [
+    (name, criterion, mode)
+    for name in OPERATORS + WEIGHTS + GOALS
+    for criterion in (CRITERIA if name in GOALS else [None])
+    for mode in ([None] if name == "coverage" else MODES)
+]
 LENGTHS = [1, 2, 3, 5, 12, 13, 17, 24, 25, 32, 40, 64, 100, 257, 1500, 33_001]
+SMALL, LARGE = [2000, 4000, 9000], [50_000, 300_000, 600_000, 1_200_000]
 POOL_ELEMENTS = 6000
 
 
@@ -42,12 +52,10 @@ class Program:
     on_mesh: bool
 
     @classmethod
-    def draw(cls, rng):
-        name = pick(rng, *OPERATORS, *WEIGHTS, *GOALS, "threshold", "threshold", "calibrate")
-        size, length = (
-            pick(rng, 2000, 4000, 9000, 50_000, 300_000, 600_000, 1_200_000),
-            pick(rng, *LENGTHS),
-        )
+    def draw(cls, rng, name, criterion, mode, sizes):
+        """One of `KINDS`, with about as many costs as one of `sizes`, and all else at random."""
+        size = pick(rng, *sizes)
+        length = pick(rng, *(x for x in LENGTHS if 18 * x <= max(sizes)))
         rank = pick(rng, 1, 1, 2, 2, 3)
         rows = max(size / length, 18)
         batch = [max(2, round(rows**x)) for x in rng.dirichlet(np.full(rank, 0.7))]
@@ -58,9 +66,7 @@ class Program:
         if "weights" not in names and "gibbs" not in name:
             options["normalize"] = pick(rng, True, True, False)
         if name in GOALS:
-            options["criterion"] = criterion = pick(rng, "error", "error", "regret", "kl", "ess")
-            if name == "calibrate" and rng.random() < 0.5:
-                options["criterion"] = criterion = "error"
+            options["criterion"] = criterion
             has_units = criterion in ("error", "regret")
             names += (
                 pick(rng, ["tol"], ["tol"], ["rtol"], ["tol", "rtol"]) if has_units else ["tol"]
@@ -72,7 +78,6 @@ class Program:
             share = 0 if x == "costs" else pick(rng, 0, 0, 0.5, 1)
             shapes[x] = [1 if rng.random() < share else n for n in batch]
 
-        mode = None if name == "coverage" else pick(rng, None, "jvp", "vjp")
         moving = [x for x in names if x != "where" and (x == "costs" or rng.random() < 0.5)]
         stack, free = [("derivative", None)] if mode else [], list(rng.permutation(rank))
         for _ in range(pick(rng, 0, 0, 1, 1, 2)):
@@ -171,7 +176,8 @@ class Program:
                 arguments[name] = x.ravel()
         arguments |= self.options | {"axis": axis}
         if self.name == "softmin_gradient":
-            return jax.grad(lambda x: jsm.softmin(x, **arguments).sum())(costs), None
+            values, pull_back = jax.vjp(lambda x: jsm.softmin(x, **arguments), costs)
+            return pull_back(jnp.ones_like(values))[0], None  # A sum could be inf − inf.
         result = getattr(jsm, self.name)(costs, **arguments)
         if self.name in GOALS[1:]:
             return getattr(result, "inv_temp", result).reshape((1,) * costs.ndim), None

@@ -1,12 +1,14 @@
 """A seeded search over shapes, types, priors, masks, extreme values and stacked transformations.
 
-Each seed compiles one program and puts many instances through it. For a longer search, give a
-range of seeds: ``JSOFTMIN_SEEDS=0:500 pytest tests/search/test_search.py``.
+A seed draws one program for every function, criterion and mode of differentiation, and puts many
+instances through each. For a longer search, give a range of seeds:
+``JSOFTMIN_SEEDS=0:10 pytest tests/search/test_search.py --optimize``.
 """
 
 import math
 import os
 
+import chex
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,10 +17,10 @@ from numpy.testing import assert_allclose
 
 from tests.oracle import Instance, floats, measure
 from tests.search import programs
-from tests.search.programs import OPERATORS, WEIGHTS, Program
+from tests.search.programs import CRITERIA, GOALS, KINDS, OPERATORS, WEIGHTS, Program
 from tests.search.reference import Long, Rows, Slopes, Sum, total
 
-SEEDS = range(*map(int, os.environ.get("JSOFTMIN_SEEDS", "115:121").split(":")))
+SEEDS = range(*map(int, os.environ.get("JSOFTMIN_SEEDS", "0:1").split(":")))
 ACCURACY = {
     np.float32: {"error": 1e-5, "weights": 2e-5, "slope": 1e-4, "window": 1e-4},
     np.float64: {"error": 1e-13, "weights": 1e-11, "slope": 1e-11, "window": 1e-12},
@@ -31,17 +33,45 @@ def quiet_numpy():
         yield
 
 
+@pytest.mark.slow_except(
+    "softmin-vjp",
+    "mellowmax-jvp",
+    "relaxation_error-jvp",
+    "gibbs_weights-vjp",
+    "log_gibbs_weights-jvp",
+    "softmin_gradient-vjp",
+    "threshold-vjp",
+    "calibrate-error-vjp",
+    "coverage-regret",
+)
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_program(seed, record_property):
-    rng = np.random.default_rng(seed)
-    program = Program.draw(rng)
+@pytest.mark.parametrize(("name", "criterion", "mode"), KINDS)
+def test_every_function_criterion_and_mode(name, criterion, mode, seed):
+    search(name, criterion, mode, seed, programs.SMALL)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", OPERATORS + WEIGHTS + GOALS)
+def test_every_function_on_many_tiles(name, seed):
+    kinds = [kind for kind in KINDS if kind[0] == name]
+    search(*programs.pick(generator(name, seed), *kinds), seed, programs.LARGE)
+
+
+def generator(*labels):
+    """It depends on the labels alone, so a new case leaves the others as they were."""
+    return np.random.default_rng(list(" ".join(map(str, labels)).encode()))
+
+
+def search(name, criterion, mode, seed, sizes):
+    rng = generator(name, criterion, mode, seed)
+    program = Program.draw(rng, name, criterion, mode, sizes)
     if np.finfo(Long).eps > np.finfo(program.working).eps / 1000:
         pytest.skip("This platform's long double is too short to judge float64.")
     run = program.compiled()
-    draws, distinct = 8 if math.prod(program.batch) * program.length < 10**5 else 3, 0
-    for i in range(draws):
-        distinct += Trial(program, run, rng, is_wild=i % 2 == 1).check()
-    record_property("distinct instances", distinct)
+    for i in range(8 if math.prod(program.batch) * program.length < 10**5 else 3):
+        Trial(program, run, rng, is_wild=i % 2 == 1).check()
 
 
 def test_the_reference_agrees_with_mpmath(rng):
@@ -54,7 +84,7 @@ def test_the_reference_agrees_with_mpmath(rng):
         (rows.error(), Instance.error),
         (rows.p, Instance.gibbs),
         (rows.slopes("error").parameter.value, Instance.slope),
-        *((rows.measure(c), lambda *x, c=c: measure(c, *x)) for c in ("regret", "kl", "ess")),
+        *((rows.measure(c), lambda *x, c=c: measure(c, *x)) for c in CRITERIA[1:]),
     ]:
         assert_allclose(np.float64(found.squeeze()), floats([f(*x) for x in pairs]), 1e-12)
 
@@ -91,7 +121,7 @@ class Trial:
             pools["d"] = sparse((len(pools["costs"]), width), program.working)
             direction = pools["d"][indices["d"]]
         self.result, self.derivative = run(self.arguments, direction)
-        assert self.result.shape == program.result_shape
+        chex.assert_shape(self.result, program.result_shape)
         if program.name in ("threshold", "calibrate"):
             roots, indices["inv_temp"] = np.unique(self.result[..., 0], return_inverse=True)
             pools["inv_temp"] = roots[:, None]
@@ -133,7 +163,6 @@ class Trial:
         name = self.program.name
         kind = "operator" if name in OPERATORS else "weights" if name in WEIGHTS else name
         getattr(self, f"check_{kind}")()
-        return len(self.is_bad)
 
     def require(self, what, holds, **shown):
         if not holds.all():
@@ -310,6 +339,9 @@ class Trial:
         rows, flat, given = self.rows, self.flat, self.given
         rows = rows.finite_only(rows.inv_temp) if self.criterion in ("kl", "ess") else rows
         by_costs, by_weights, by_rate = rows.slopes(self.criterion)
+        if self.criterion == "ess":  # The minimiser's derivative is minus the sum of the others.
+            rounding = self.info.eps * total(by_costs.size) / self.accuracy["slope"]
+            by_costs = by_costs.plus(Sum(0, rows.is_tied * rounding))
         is_relative = self.tol < given.get("tol", inf)
         rtol, spread = given.get("rtol", 0) * is_relative, flat.slopes("regret")
         slopes = {

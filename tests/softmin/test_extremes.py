@@ -29,6 +29,7 @@ def test_calibration_whose_pilot_has_too_many_infinite_thresholds(rng):
         assert abs(np.sum(errors(finite, result.inv_temp) <= tols) - result.rank) <= 1
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("criterion", "tol"), [("kl", 0.01), ("regret", 1e36)])
 def test_the_safe_side_with_the_largest_gap(criterion, tol):
     costs = np.float32([[0, LARGEST], [0, LARGEST / 2]])
@@ -36,11 +37,13 @@ def test_the_safe_side_with_the_largest_gap(criterion, tol):
         assert measure(criterion, Instance(row), root) <= tol
 
 
+@pytest.mark.optimized
 def test_the_safe_side_with_the_largest_tolerance():
     root = jsm.threshold(np.float32([0, inf]), LARGEST / 2)
     assert Instance([0, inf]).error(root) <= exact(LARGEST / 2)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("decades", "outlier"), [((-280, -200), 2), ((-3, -1), 1e300)])
 def test_the_safe_side_of_a_regret_far_below_its_mean(decades, outlier, float64, rng):
     costs, tols = rng.uniform(-1, 1, (100, 6)), 10 ** rng.uniform(*decades, 100)
@@ -53,6 +56,7 @@ def test_the_safe_side_of_a_regret_far_below_its_mean(decades, outlier, float64,
     assert_allclose(np.float64(used), 1, 1e-12)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("penalty", [1e20, 1e30, 1e35, 1e37, LARGEST])
 def test_regret_beside_a_huge_penalty(penalty):
     def solve(costs):

@@ -54,6 +54,7 @@ def check(ours, oracle, points, dtype, loosen=1):
                 )
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_derivatives_in_costs_parameter_and_weights(name, dtype):
     ours, oracle = FUNCTIONS[name]
@@ -125,6 +126,7 @@ def test_a_nan_tangent_of_a_masked_cost_goes_nowhere():
     assert_allclose(result, 0.731059, 5e-6)
 
 
+@pytest.mark.optimized
 def test_large_ties_do_not_double_the_gradient(run):
     assert_array_equal(run(jax.grad(jsm.softmin), [1e9, 1e9], 1e3), [0.5, 0.5])
 

@@ -18,6 +18,7 @@ def value_and_grads(costs, inv_temp, **options):
     return jax.value_and_grad(jsm.softmin, (0, 1))(costs, inv_temp, **options)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("form", ["uniform", "weighted", "unnormalized"])
 @pytest.mark.parametrize("length", [1, 2, 24, 25, 3000, 50_000])
 def test_accuracy_against_mpmath(length, form, dtype, rng):
@@ -57,6 +58,7 @@ def test_accuracy_against_mpmath(length, form, dtype, rng):
             assert_allclose(gibbs, expected, weight_tol, weight_tol * 1e-7)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("shape", [(1, 5000), (1, 30_000), (3, 30_000), (1, 50_000), (400, 3000)])
 @pytest.mark.parametrize("shared", [True, False])
 def test_long_sums_do_not_drift(shape, shared, rng):
@@ -69,6 +71,7 @@ def test_long_sums_do_not_drift(shape, shared, rng):
         assert_allclose(jsm.relaxation_error(costs, inv_temp, weights=weights), expected, 4e-6)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("shape", [(100, 32), (4, 1000), (300, 1000)])
 def test_equal_terms_near_the_switch_to_log1p(shape):
     gaps = np.float32(np.linspace(0.1, 0.3, shape[0]))[:, None]
@@ -76,6 +79,7 @@ def test_equal_terms_near_the_switch_to_log1p(shape):
     assert_allclose(jsm.relaxation_error(costs, 1.0), oracle.errors(costs, 1.0), 5e-6)
 
 
+@pytest.mark.optimized
 def test_accuracy_with_fifty_thousand_distinct_costs(dtype, rng):
     costs = rng.normal(size=50_000).astype(dtype)
     for inv_temp in (2.0**-10, 2.0):
@@ -91,6 +95,7 @@ def test_small_inverse_temperature(run, inv_temp, value):
     assert_allclose(d_costs, 1 / 3, 3e-6)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("factor", [1.0, 1.1])
 @pytest.mark.parametrize("shape", [(3,), (3000, 3), (50, 300), (1, 6000), (3, 600_000)])
 def test_a_fused_producer_does_not_overflow(run, factor, shape, rng):
@@ -267,8 +272,8 @@ def test_any_axis_with_a_prior_a_mask_and_a_value_for_each_instance(operator, ax
 
 
 def test_keepdims():
-    assert jsm.softmin(np.ones((2, 3, 4)), 1, axis=1, keepdims=True).shape == (2, 1, 4)
-    assert jsm.mellowmax(np.ones((2, 3)), 1, axis=0, keepdims=True).shape == (1, 3)
+    chex.assert_shape(jsm.softmin(np.ones((2, 3, 4)), 1, axis=1, keepdims=True), (2, 1, 4))
+    chex.assert_shape(jsm.mellowmax(np.ones((2, 3)), 1, axis=0, keepdims=True), (1, 3))
 
 
 @pytest.mark.parametrize("operator", [*OPERATORS, jsm.threshold])

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
 from tests import oracle
-from tests.compiling import quick_jit
 
 INF, NAN = np.inf, np.nan
 
@@ -45,7 +44,7 @@ def test_a_soft_shortest_path_against_all_its_paths_and_calibrated(rng, dtype):
     assert 0.875 <= covered <= 0.925
 
 
-@quick_jit
+@jax.jit
 def awkward(tol, low, high, kind):
     """Each error is NaN outside the bracket."""
 
@@ -113,7 +112,7 @@ def test_ends_and_traced_nonsense():
         return jsm.custom_threshold(lambda x: scale / (1 + x), tol, (low, high))
 
     for f in (one, jax.vmap(one)):
-        assert_allclose(quick_jit(f)(*cases.T[:4]), cases[:, 4], 1e-4)
+        assert_allclose(jax.jit(f)(*cases.T[:4]), cases[:, 4], 1e-4)
 
 
 def test_second_derivatives_in_tol_arguments_and_closed_over_values_inside_a_scan(float64):
@@ -135,7 +134,7 @@ def test_second_derivatives_in_tol_arguments_and_closed_over_values_inside_a_sca
     first = oracle.floats([slope(tuple(i)) for i in unit])
     second = oracle.floats([[slope(tuple(i + j)) for i in unit] for j in unit])
     both = jax.jacfwd(lambda x: (jax.grad(root)(x),) * 2, has_aux=True)
-    hessian, gradient = quick_jit(both)(np.array(point))
+    hessian, gradient = jax.jit(both)(np.array(point))
     assert_allclose(gradient, first, 1e-10)
     assert_allclose(hessian, second, 1e-10)
 

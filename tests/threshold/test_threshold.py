@@ -10,6 +10,7 @@ from tests import geometries
 from tests.oracle import Instance, assert_safe
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("form", ["uniform", "weighted", "unnormalized"])
 @pytest.mark.parametrize("length", [1, 2, 7, 1000, 50_000])
 def test_the_root_is_on_the_safe_side(length, form, dtype, rng):
@@ -83,6 +84,7 @@ def test_a_tolerance_met_at_zero(run, costs, tol, dtype):
     assert_array_equal([root, *gradients[0], gradients[1]], 0)
 
 
+@pytest.mark.optimized
 def test_a_mean_that_only_rounds_to_the_tolerance_does_not_meet_it():
     assert jsm.threshold([-(2.0**-30), 1], 0.5) > 0
 
