@@ -28,6 +28,7 @@ lint: $(call needs,lint)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(if $(VENV),$(VENV)/bin/)lint-imports
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

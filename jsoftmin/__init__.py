@@ -2,24 +2,28 @@
 
 import importlib as _importlib
 import pkgutil as _pkgutil
+import sys as _sys
 
-from jsoftmin._calibration import Calibration, calibrate, coverage
-from jsoftmin._conformal import conformal_rank, required_instances
-from jsoftmin._custom import custom_threshold
-from jsoftmin._diagnosis import Diagnosis, diagnose
-from jsoftmin._dual import certified_tol
-from jsoftmin._operators import (
+from jsoftmin._calibrate.calibrate import calibrate
+from jsoftmin._calibrate.certified_tol import certified_tol
+from jsoftmin._calibrate.conclude import Calibration
+from jsoftmin._calibrate.coverage import coverage
+from jsoftmin._calibrate.diagnosis import Diagnosis, diagnose
+from jsoftmin._calibrate.mean import mean_threshold
+from jsoftmin._calibrate.risk import calibrate_risk
+from jsoftmin._calibrate.scaled import ScaledCalibration, calibrate_scaled
+from jsoftmin._quantile.quantile import conformal_quantile
+from jsoftmin._quantile.rank import conformal_rank, required_instances
+from jsoftmin._quantile.smooth import smooth_quantile
+from jsoftmin._softmin.operators import (
     gibbs_weights,
     log_gibbs_weights,
     mellowmax,
     relaxation_error,
     softmin,
 )
-from jsoftmin._risk import calibrate_risk
-from jsoftmin._rules import conformal_quantile
-from jsoftmin._scaled import ScaledCalibration, calibrate_scaled
-from jsoftmin._smooth import smooth_quantile
-from jsoftmin._threshold import threshold
+from jsoftmin._threshold.custom import custom_threshold
+from jsoftmin._threshold.threshold import threshold
 from jsoftmin.batches import calibrate_batches
 from jsoftmin.pairwise import pairwise_softmin
 
@@ -41,6 +45,7 @@ __all__ = [
     "diagnose",
     "gibbs_weights",
     "log_gibbs_weights",
+    "mean_threshold",
     "mellowmax",
     "pairwise_softmin",
     "relaxation_error",
@@ -49,6 +54,10 @@ __all__ = [
     "softmin",
     "threshold",
 ]
+
+# Results pickled with version 0.1 name these modules.
+for _name in ("_calibration", "_diagnosis", "_scaled"):
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
 
 
 def __getattr__(name: str) -> object:

@@ -20,21 +20,21 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments, check_arguments
-from jsoftmin._candidates import Candidates, Tile
-from jsoftmin._checks import Values
-from jsoftmin._conformal import Level, check_count, check_level
-from jsoftmin._criteria import get_criterion
-from jsoftmin._dual import certify
-from jsoftmin._gibbs import relax
-from jsoftmin._goal import certain_inv_temp
-from jsoftmin._risk import pooled_root
-from jsoftmin._rules import Rule, check_groups, quantile
-from jsoftmin._sample import counted_instances, or_raise, pooled_mean
-from jsoftmin._selection import count
-from jsoftmin._solver import tighten
-from jsoftmin._threshold import threshold
+from jsoftmin._backend.mesh import count
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.certified_tol import certify
+from jsoftmin._calibrate.conclude import conclude
+from jsoftmin._calibrate.mean import mean_value, solve_mean
+from jsoftmin._calibrate.scores import or_raise, threshold_scores
+from jsoftmin._criteria.error import ERROR
+from jsoftmin._quantile.pool import Pool, Sample
+from jsoftmin._quantile.rank import Level, check_count, check_level
+from jsoftmin._quantile.rule import Rule, check_rule
+from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.gibbs import relax
+from jsoftmin._threshold.goal import Goal, certain_inv_temp
 
 __all__ = ["calibration_curve", "global_fixed", "grid_conformal", "mean_risk", "worst_case"]
 
@@ -74,8 +74,8 @@ def mean_risk(
 ) -> Array:
     """MeanRisk: the smallest λ at which the mean error of these instances is at most τ.
 
-    It promises nothing about the next instance. If `tol` varies by instance, τ is its mean. With
-    no instance left, the result is `worst_case`.
+    It is `jsoftmin.mean_threshold`, and promises nothing about the next instance. If `tol` varies
+    by instance, τ is its mean. With no instance left, the result is `worst_case`.
 
     Examples:
       >>> from jsoftmin import baselines
@@ -124,10 +124,9 @@ def global_fixed(
       3.461
     """
     given = _check_sample(costs, axis, weights, where, maximize)
-    labels, num_groups = check_groups(groups, num_groups, given.batch_shape)
+    rule = check_rule(given.batch_shape, alpha, groups=groups, num_groups=num_groups)
     points = None if grid is None else _check_grid(given, "grid", grid)
-    tolerance, level = given.check_tol(tol), check_level(alpha)
-    return or_raise(given, _global_fixed(given, tolerance, level, points, labels, num_groups))
+    return or_raise(given, _global_fixed(given, given.check_tol(tol), rule, points))
 
 
 def grid_conformal(
@@ -192,17 +191,15 @@ def _check_sample(
 
 
 def _check_grid(given: Arguments, name: str, grid: Values) -> Array:
-    array = _checks.as_real(name, grid)
+    array = checks.as_real(name, grid)
     if array.ndim != 1 or array.size == 0:
         raise ValueError(
             f"{name} must be a 1-D array of inverse temperatures, got shape {array.shape}. "
             "Give at least one, as in jnp.linspace(1, 100, 500)."
         )
-    if not _checks.is_traced(array):
-        known = np.asarray(array, np.float64)
-        _checks.require(name, known, known >= 0, "at least 0 (it is 1/temperature)")
+    checks.require_if_concrete(name, array, lambda x: x >= 0, checks.INV_TEMP_RULE)
     with np.errstate(over="ignore"):
-        return array.astype(_checks.working_dtype(given.costs.dtype))
+        return array.astype(checks.working_dtype(given.costs.dtype))
 
 
 @jax.jit
@@ -212,10 +209,6 @@ def _worst_case(given: Arguments, tol: Array) -> Array:
 
 def _errors(candidates: Candidates, inv_temp: Array) -> Array:
     return relax(candidates, candidates.per_instance(inv_temp.reshape(()))).error
-
-
-def _mean_error(candidates: Candidates, inv_temp: Array) -> Array:
-    return pooled_mean(_errors(candidates, inv_temp), counted_instances(candidates))
 
 
 def _is_valid(candidates: Candidates, tol: Array) -> Array:
@@ -242,18 +235,17 @@ def _first_on_grid(grid: Array, meets: Callable[[Array], Array]) -> Array:
 @jax.jit
 def _mean_risk(given: Arguments, tol: Array, grid: Array | None) -> Array:
     candidates, worst = given.candidates(), _worst_case(given, tol)
-    counted, valid = counted_instances(candidates), _is_valid(candidates, tol)
-    has_data = jnp.any(counted)
+    sample, valid = Sample(Pool(), candidates.counted()), _is_valid(candidates, tol)
+    has_data = sample.size > 0
     if tol.ndim:
-        tol = jnp.where(has_data, pooled_mean(candidates.per_instance(tol), counted), 1)
+        tol = jnp.where(has_data, sample.mean(candidates.per_instance(tol)), 1)
     tol = tol.astype(candidates.costs.dtype)
     fixed, limit = lax.stop_gradient((candidates, tol))
     if grid is None:
-        upper = pooled_mean(Tile(fixed).log_rarest(), counted) / tighten(limit)
-        result = jnp.where(has_data, pooled_root(_mean_error, candidates, tol, upper), worst)
+        result = jnp.where(has_data, solve_mean(given, Goal(tol, None, ERROR), Pool()), worst)
     else:
         result = _first_on_grid(
-            grid, lambda x: jnp.where(has_data, _mean_error(fixed, x) <= limit, x >= worst)
+            grid, lambda x: jnp.where(has_data, mean_value(ERROR, fixed, x)[0] <= limit, x >= worst)
         )
     return jnp.where(valid, result, jnp.nan)
 
@@ -263,7 +255,7 @@ def _conformal_on_grid(
 ) -> Array:
     given, tol = lax.stop_gradient((given, tol))
     candidates, worst = given.candidates(), _worst_case(given, tol)
-    counted, tol = counted_instances(candidates) & members, candidates.per_instance(tol)
+    counted, tol = candidates.counted() & members, candidates.per_instance(tol)
     n = count(counted)
     rank = level.rank(n, counted.size)
 
@@ -280,40 +272,22 @@ def _grid_conformal(given: Arguments, tol: Array, level: Level, grid: Array) -> 
     return jnp.where(valid, _conformal_on_grid(given, tol, level, grid, True), jnp.nan)
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _global_fixed(
-    given: Arguments,
-    tol: Array,
-    level: Level,
-    grid: Array | None,
-    labels: Array,
-    num_groups: int,
-) -> Array:
-    candidates = given.candidates()
-    valid = _is_valid(candidates, tol) & level.is_valid
-    valid &= jnp.all((labels >= 0) & (labels < num_groups))
-    labels = jnp.broadcast_to(labels, given.batch_shape)[..., None]
+@jax.jit
+def _global_fixed(given: Arguments, tol: Array, rule: Rule, grid: Array | None) -> Array:
     if grid is None:
-        roots = threshold(
-            candidates.costs,
-            tol,
-            weights=candidates.weights,
-            where=candidates.where,
-            maximize=given.maximize,
-        )[..., None]
-        counted, worst = counted_instances(candidates), _worst_case(given, tol)
-
-    def of_group(group: Array) -> Array:
-        if grid is not None:
-            return _conformal_on_grid(given, tol, level, grid, labels == group)
-        root = quantile(roots, counted & (labels == group), Rule(level)).value
-        return jnp.where(root > worst, worst, root)
-
-    mean = jnp.mean(lax.map(of_group, jnp.arange(num_groups, dtype=jnp.int32)))
-    return jnp.where(valid, mean, jnp.nan)
+        each = conclude(threshold_scores(given, Goal(tol, None, ERROR)), rule).inv_temp
+    else:
+        labels = jnp.broadcast_to(jnp.asarray(rule.pool.groups), given.batch_shape)[..., None]
+        groups = jnp.arange(rule.pool.num_groups, dtype=jnp.int32)
+        each = lax.map(
+            lambda x: _conformal_on_grid(given, tol, rule.level, grid, labels == x), groups
+        )
+        each = jnp.where(jnp.all((labels >= 0) & (labels < len(groups))), each, jnp.nan)
+    valid = _is_valid(given.candidates(), tol) & rule.level.is_valid
+    return jnp.where(valid, jnp.mean(each), jnp.nan)
 
 
 @jax.jit
 def _calibration_curve(given: Arguments, inv_temps: Array, level: Level) -> Array:
-    at = functools.partial(certify, given, rule=Rule(level), criterion=get_criterion("error", True))
-    return lax.map(jax.checkpoint(at), inv_temps)
+    at = functools.partial(certify, given, rule=Rule(level), criterion=ERROR)
+    return lax.map(jax.checkpoint(at), inv_temps).inv_temp

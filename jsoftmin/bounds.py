@@ -16,13 +16,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin import _criteria
-from jsoftmin._arguments import Arguments, check_arguments
-from jsoftmin._candidates import Candidates
-from jsoftmin._checks import Values
-from jsoftmin._gibbs import relax
-from jsoftmin._landscape import Landscape, check_epsilon, over_inv_temp, ratio, survey
-from jsoftmin._solver import noise, tighten
+from jsoftmin._base.arrays import over_inv_temp, ratio
+from jsoftmin._base.checks import Values
+from jsoftmin._base.margins import noise, tighten
+from jsoftmin._criteria import _lower_limit
+from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.gibbs import relax
+from jsoftmin._softmin.landscape import Landscape, check_epsilon, survey
 
 __all__ = [
     "Interval",
@@ -313,7 +314,7 @@ def _finish(landscape: Landscape, value: Array, valid: Array | bool = True) -> A
 
 
 def _worst_case_inv_temp(landscape: Landscape, tol: Array) -> Array:
-    return _finish(landscape, _criteria.worst_case(landscape.tile, tol), tol > 0)
+    return _finish(landscape, _lower_limit.worst_case_inv_temp(landscape.tile, tol), tol > 0)
 
 
 def _near_optimal_inv_temp(landscape: Landscape, tol: Array, epsilon: Array) -> Array:
@@ -340,7 +341,7 @@ def _lumped_error(landscape: Landscape, *lumps: tuple[Array | float, Array]) -> 
 
 
 def _worst_case(landscape: Landscape) -> Array:
-    return over_inv_temp(landscape.tile.log_rarest(), landscape.inv_temp)
+    return over_inv_temp(landscape.tile.log_inverse_least_weight(), landscape.inv_temp)
 
 
 def _near_optimal(landscape: Landscape, epsilon: Array) -> Array:

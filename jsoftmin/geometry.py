@@ -6,7 +6,6 @@ gives NaN for an instance with a NaN or −inf cost. None sorts a row. Result nu
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable
 
 import jax
@@ -14,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsoftmin import _statistics
-from jsoftmin._arguments import Arguments, check_arguments
-from jsoftmin._candidates import Candidates, Tile
-from jsoftmin._checks import Values
-from jsoftmin._landscape import Landscape, check_epsilon, over_inv_temp, ratio, survey
+from jsoftmin._base import checks
+from jsoftmin._base.arrays import over_inv_temp, ratio
+from jsoftmin._base.checks import Values
+from jsoftmin._softmin import statistics
+from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.landscape import Landscape, check_epsilon, survey
 
 __all__ = [
     "cost_variance",
@@ -374,10 +375,7 @@ def variational_objective(
 
 def _check_index(given: Arguments, name: str, index: int) -> int:
     length = given.costs.shape[given.axis]
-    try:
-        index = operator.index(index)
-    except TypeError:
-        raise TypeError(f"{name} must be a static integer index, got {index!r}.") from None
+    index = checks.static_integer(name, index)
     if not -length <= index < length:
         raise ValueError(f"{name} must index one of the {length} candidates, got {index}.")
     return index % length
@@ -398,7 +396,7 @@ def _excess_costs(given: Arguments) -> Array:
 
 @jax.jit
 def _spread(given: Arguments) -> Array:
-    return _statistics.spread(given.candidates())[..., 0]
+    return statistics.spread(given.candidates())[..., 0]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -416,7 +414,7 @@ def _top_two_gap(landscape: Landscape) -> Array:
 
 
 def _mean_excess(landscape: Landscape) -> Array:
-    return _statistics.regret(landscape.gibbs)
+    return statistics.regret(landscape.gibbs)
 
 
 def _mean_cost(landscape: Landscape) -> Array:
@@ -432,17 +430,11 @@ def _cost_variance(landscape: Landscape) -> Array:
 
 
 def _entropy(landscape: Landscape) -> Array:
-    p, log_p = landscape.gibbs.result.weights, landscape.gibbs.log_weights()
-    row_sum = landscape.tile.layout.sum
-    # A weight near 1 has lost its logarithm to rounding, which the sum of the others still holds.
-    dominant = p > 0.75
-    others = row_sum(jnp.where(dominant, 0, p))
-    log_p = jnp.where(dominant, jnp.log1p(-jnp.where(others < 0.5, others, 0)), log_p)
-    return row_sum(p * jnp.where(log_p == -jnp.inf, 0, -log_p))
+    return statistics.entropy(landscape.gibbs)
 
 
 def _kl_to_prior(landscape: Landscape) -> Array:
-    return _statistics.divergence(landscape.gibbs)
+    return statistics.divergence(landscape.gibbs)
 
 
 def _effective_sample_size(landscape: Landscape) -> Array:
@@ -451,7 +443,7 @@ def _effective_sample_size(landscape: Landscape) -> Array:
 
 
 def _relative_sample_size(landscape: Landscape) -> Array:
-    return _statistics.relative_sample_size(landscape.gibbs)
+    return statistics.relative_sample_size(landscape.gibbs)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -7,8 +7,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jsoftmin import layer
-from jsoftmin._calibration import Calibration
-from jsoftmin._checks import Values
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.conclude import Calibration
 
 try:
     from flax import nnx

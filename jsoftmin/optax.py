@@ -10,9 +10,11 @@ import optax  # type: ignore[import-untyped]
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jsoftmin import _checks, layer
-from jsoftmin._calibration import Calibration
-from jsoftmin._sums import Sum, total
+from jsoftmin import layer
+from jsoftmin._backend.rounding import rounded
+from jsoftmin._base import checks
+from jsoftmin._base.sums import Sum, total
+from jsoftmin._calibrate.conclude import Calibration
 
 __all__ = ["KeepCalibratedState", "anneal_to_calibrated", "keep_calibrated"]
 
@@ -102,7 +104,7 @@ def keep_calibrated(
         if type(params).__name__ == "_ParamsPlaceholder":
             return KeepCalibratedState(zero, zero)
         floors = {
-            ".".join(path): jnp.zeros_like(leaf, _checks.working_dtype(leaf.dtype))
+            ".".join(path): jnp.zeros_like(leaf, checks.working_dtype(leaf.dtype))
             for path, leaf in select(params).items()
         }
         return KeepCalibratedState(floors, zero)
@@ -121,8 +123,8 @@ def keep_calibrated(
         chosen, given = select(params), _by_layer(default if calibrated is None else calibrated)
         for path, leaf in chosen.items():
             key, floor = ".".join(path), _check_floor(_floor_of(path, given))
-            _checks.check_broadcasts("calibrated", floor.shape, leaf.shape, f"the shape of {key}")
-            floor = _round_up(floor, _checks.working_dtype(leaf.dtype))
+            checks.check_broadcasts("calibrated", floor.shape, leaf.shape, f"the shape of {key}")
+            floor = rounded(floor, checks.working_dtype(leaf.dtype), up=True)
             usable = (floor >= 0) & (_as_parameter(floor, leaf.dtype, is_log(path)) < jnp.inf)
             floors[key] = jnp.where(usable, floor, state.floors[key])
             targets[path] = _as_parameter(floors[key], leaf.dtype, is_log(path))
@@ -165,8 +167,8 @@ def anneal_to_calibrated(
       2 4 8 8
     """
     end = calibrated.inv_temp if isinstance(calibrated, Calibration) else calibrated
-    end, valid = _checked("calibrated", end, lambda x: x >= 0, "at least 0 (it is 1/temperature)")
-    end = end.astype(_checks.working_dtype(end.dtype))
+    end, valid = _checked("calibrated", end, lambda x: x >= 0, checks.INV_TEMP_RULE)
+    end = end.astype(checks.working_dtype(end.dtype))
     ratio, ratio_valid = _checked(
         "start_ratio", start_ratio, lambda x: (x > 0) & (x < np.inf), "positive and finite"
     )
@@ -189,11 +191,9 @@ def anneal_to_calibrated(
 
 def _checked(name: str, value: Any, allows: Any, rule: str) -> tuple[Array, Array]:
     """`value` as floats, and where it is valid. It must be, if it is concrete."""
-    array = _checks.as_real(name, value)
-    if not _checks.is_traced(array):
-        known = np.asarray(array)
-        _checks.require(name, known, np.asarray(allows(known)), rule)
-    array = _checks.as_floats(name, array)
+    array = checks.as_real(name, value)
+    checks.require_if_concrete(name, array, allows, rule)
+    array = checks.as_floats(name, array)
     return array, allows(array)
 
 
@@ -221,7 +221,7 @@ def _by_layer(calibrated: Any) -> dict[_Path, Any]:
 def _check_floor(floor: Any) -> Array:
     if isinstance(floor, Calibration):
         is_ceiling = floor.inv_temp > floor.worst_case
-        if not _checks.is_traced(is_ceiling) and np.any(is_ceiling):
+        if not checks.is_traced(is_ceiling) and np.any(is_ceiling):
             raise ValueError(
                 'calibrated comes from the "kl" or "ess" criterion, so it is the largest λ allowed '
                 'and no floor. Calibrate with "error" or "regret".'
@@ -248,28 +248,16 @@ def _as_parameter(floor: Array, dtype: DTypeLike, is_log: bool) -> Array:
         exponent = jnp.log(floor)
         margin = _ROUNDING * jnp.finfo(floor.dtype).eps * (1 + jnp.abs(exponent))
         floor = jnp.where(floor > 0, exponent + margin, exponent)
-    return _round_up(floor, dtype)
+    return rounded(floor, dtype, up=True)
 
 
 def _raise_to(target: Array, parameter: Array, step: Any) -> Array:
     """The larger of `step` and one that takes `parameter` to `target` before any rounding."""
-    step, dtype = jnp.asarray(step), _checks.working_dtype(parameter.dtype)
+    step, dtype = jnp.asarray(step), checks.working_dtype(parameter.dtype)
     start, target = parameter.astype(dtype), lax.stop_gradient(target.astype(dtype))
     fixed = lax.stop_gradient(start)
     # Testing parameter + step would not do: XLA may round that sum differently in the caller.
     gap = total(Sum(target, jnp.zeros_like(target)), -fixed[None])
-    least = jnp.where(gap.residual > 0, _next(gap.value), gap.value)
-    least = jnp.minimum(_round_up(least, step.dtype), jnp.finfo(step.dtype).max)
+    least = jnp.where(gap.residual > 0, jnp.nextafter(gap.value, jnp.inf), gap.value)
+    least = jnp.minimum(rounded(least, step.dtype, up=True), jnp.finfo(step.dtype).max)
     return jnp.where(step < least, least + (fixed - start).astype(step.dtype), step)
-
-
-def _round_up(x: Array, dtype: DTypeLike) -> Array:
-    if x.dtype == dtype:
-        return x
-    # Without the barrier XLA may skip a conversion that is undone at once.
-    nearest = lax.optimization_barrier(x.astype(dtype))
-    return jnp.where(nearest.astype(x.dtype) < x, _next(nearest), nearest)
-
-
-def _next(x: Array) -> Array:
-    return jnp.nextafter(x, jnp.full_like(x, jnp.inf))

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from jsoftmin import _checks, baselines, bounds, geometry
-from jsoftmin._calibration import Calibration, calibrate, coverage
-from jsoftmin._checks import Values
-from jsoftmin._conformal import check_alpha
-from jsoftmin._operators import relaxation_error, softmin
-from jsoftmin._threshold import threshold
+from jsoftmin import baselines, bounds, geometry
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.calibrate import calibrate
+from jsoftmin._calibrate.conclude import Calibration
+from jsoftmin._calibrate.coverage import coverage
+from jsoftmin._quantile.rank import check_alpha
+from jsoftmin._softmin.operators import relaxation_error, softmin
+from jsoftmin._threshold.threshold import threshold
 
 try:
     from matplotlib.axes import Axes
@@ -289,7 +292,7 @@ def _options(axis: int, weights: Any, where: Any, maximize: bool) -> dict[str, A
 def _counted(costs: Values, options: dict[str, Any]) -> np.ndarray:
     """Which instances have a finite candidate. A plot would drop a NaN in silence."""
     best = np.asarray(softmin(costs, np.inf, **options), float)
-    _checks.require("costs", best, ~np.isnan(best), "free of NaN, or masked there with `where`")
+    checks.require("costs", best, ~np.isnan(best), "free of NaN, or masked there with `where`")
     if not np.isfinite(best).any():
         raise ValueError("costs has no instance with a finite candidate, so nothing can be drawn.")
     return np.isfinite(best)
@@ -299,31 +302,29 @@ def _members(
     groups: Values, names: Sequence[str] | None, counted: np.ndarray
 ) -> Iterator[tuple[Any, np.ndarray]]:
     """The name of each group that occurs, and the mask of its instances."""
-    labels = np.asarray(_checks.as_real("groups", groups))
+    labels = np.asarray(checks.as_real("groups", groups))
     if labels.dtype.kind not in "biu":
         raise TypeError(f"groups must hold integer labels, got {labels.dtype}.")
-    _checks.check_broadcasts("groups", labels.shape, counted.shape, "the batch shape")
+    checks.check_broadcasts("groups", labels.shape, counted.shape, "the batch shape")
     labels = np.broadcast_to(labels, counted.shape)
     if names is not None:
         named = ~counted | ((labels >= 0) & (labels < len(names)))
-        _checks.require("groups", labels, named, f"indices into the {len(names)} names")
+        checks.require("groups", labels, named, f"indices into the {len(names)} names")
     for label in map(int, np.unique(labels[counted])):
         yield f"group {label}" if names is None else names[label], counted & (labels == label)
 
 
 def _scalar(name: str, value: Values) -> float:
-    array = np.asarray(_checks.as_real(name, value), float)
-    if array.ndim:
-        raise ValueError(f"{name} is drawn as one line, so must be a scalar, got {array.shape}.")
-    _checks.require(name, array, (array > 0) & (array < np.inf), "positive and finite")
+    array = np.asarray(checks.as_scalar(name, value, "It is drawn as one line."), float)
+    checks.require(name, array, (array > 0) & (array < np.inf), "positive and finite")
     return float(array)
 
 
 def _check_inv_temps(inv_temps: Values) -> np.ndarray:
-    points = np.asarray(_checks.as_real("inv_temps", inv_temps), float)
+    points = np.asarray(checks.as_real("inv_temps", inv_temps), float)
     if points.ndim != 1 or not points.size:
         raise ValueError(f"inv_temps must be 1-D and not empty, got shape {points.shape}.")
-    _checks.require("inv_temps", points, (points >= 0) & (points < np.inf), "finite and at least 0")
+    checks.require("inv_temps", points, (points >= 0) & (points < np.inf), "finite and at least 0")
     return np.sort(points)
 
 

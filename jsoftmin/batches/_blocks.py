@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jsoftmin import _checks
-from jsoftmin._arguments import along_axis, check_arguments
+from jsoftmin._base import checks
+from jsoftmin._base.arrays import along_axis
+from jsoftmin._softmin.arguments import check_arguments
 
 BLOCK_ELEMENTS = (2**12, 2**15, 2**18, 2**21)
 
@@ -63,8 +64,8 @@ def as_batch(item: Any) -> Batch:
         )
     can_slice = isinstance(getattr(costs, "dtype", None), np.dtype) and not hasattr(costs, "iloc")
     if isinstance(costs, np.ndarray) or not can_slice:
-        batch = batch._replace(costs=_checks.as_real("costs", costs))
-    if any(map(_checks.is_traced, batch)):
+        batch = batch._replace(costs=checks.as_real("costs", costs))
+    if any(map(checks.is_traced, batch)):
         raise TypeError("batches must be concrete. Under jit, vmap or grad, use jsm.calibrate.")
     return batch
 
@@ -114,10 +115,10 @@ def _broadcast(batch: Batch, axis: int, batch_shape: tuple[int, ...]) -> Batch:
     def spread(name: str, value: Any, to: tuple[int, ...], what: str) -> Any:
         if value is None:
             return None
-        array = np.asarray(_checks.as_real(name, value))
+        array = np.asarray(checks.as_real(name, value))
         if name == "weights":
             array = along_axis(array, axis, len(to))
-        _checks.check_broadcasts(name, array.shape, to, what)
+        checks.check_broadcasts(name, array.shape, to, what)
         return np.broadcast_to(array, to)
 
     return Batch(
@@ -153,7 +154,7 @@ def _windows(
 
 
 def _as_rows(window: Any, axis: int) -> np.ndarray:
-    array = _checks.as_real("costs", window)
+    array = checks.as_real("costs", window)
     return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
 
 

@@ -5,9 +5,9 @@ from fractions import Fraction
 
 from jax.typing import ArrayLike
 
-from jsoftmin._calibration import Calibration
-from jsoftmin._checks import Values
-from jsoftmin._conformal import check_level
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.conclude import Calibration
+from jsoftmin._quantile.rank import check_level
 from jsoftmin.batches._blocks import Batch
 from jsoftmin.batches._partial import PartialCalibration
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import operator
 import os
 import uuid
 from collections.abc import Callable, Iterable
@@ -14,13 +13,14 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments
-from jsoftmin._calibration import Calibration, conclude
-from jsoftmin._checks import Values
-from jsoftmin._conformal import check_count, conformal_rank
-from jsoftmin._goal import Goal
-from jsoftmin._rules import Quantile
+from jsoftmin._backend.mesh import is_on_one_cpu
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.conclude import Calibration, from_quantile
+from jsoftmin._quantile.quantile import Quantile
+from jsoftmin._quantile.rank import check_count, conformal_rank
+from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._threshold.goal import Goal
 from jsoftmin.batches import _storage
 from jsoftmin.batches._blocks import Batch, as_batch, blocks, split_shape
 from jsoftmin.batches._scores import Scores, Settings, score_blocks, score_whole, working_type
@@ -58,7 +58,11 @@ class PartialCalibration:
         prior = _shared("weights", weights, 1)
         self._settings = Settings(tol, rtol, prior, bool(maximize), criterion, bool(normalize))
         self._pads = max_candidates is not None
-        self._width = None if max_candidates is None else _check_width(max_candidates)
+        self._width = (
+            None
+            if max_candidates is None
+            else checks.static_integer("max_candidates", max_candidates, 1)
+        )
         self._scores: Scores | None = None
         self._varies = False  # Whether any batch came with its own prior or tolerance.
         self._sources: set[str] = set()  # Two results that share one of these share instances.
@@ -232,7 +236,7 @@ class PartialCalibration:
             self._pads, self._varies = bool(header["pads"]), bool(header["varies"])
             self._sources = set(header["sources"])
             if header["dtype"] is not None:
-                dtype = _checks.working_dtype(np.dtype(header["dtype"]))
+                dtype = checks.working_dtype(np.dtype(header["dtype"]))
                 scores = scores.astype(dtype, casting="equiv", copy=False)
                 if scores.ndim != 1 or np.isnan(scores.max(initial=0)):
                     raise ValueError("its scores are not a list of numbers")
@@ -261,7 +265,7 @@ class PartialCalibration:
         """Whether to spare a sharded batch, or one on an accelerator, the trip through the host."""
         if not isinstance(costs, jax.Array) or costs.size == 0:
             return False
-        if [device.platform for device in costs.devices()] == ["cpu"]:
+        if is_on_one_cpu(costs):
             return False
         if len(self._device_shapes) < _DEVICE_SHAPES:
             self._device_shapes.add(costs.shape)
@@ -278,7 +282,7 @@ def progress_bar(total: int | None, wanted: bool) -> Any:
 
 @jax.jit
 def _conclude(given: Arguments, goal: Goal, found: Quantile) -> Calibration:
-    return conclude(goal.criterion, found, goal.worst_case(given))
+    return from_quantile(found, goal.worst_case(given), goal.criterion.limits_above)
 
 
 def _count_ahead(batches: Iterable[Any], axis: int) -> int | None:
@@ -296,8 +300,8 @@ def _shared(name: str, value: Values | None, ndim: int) -> Any:
     """An argument that all instances share, as a float or a list."""
     if value is None:
         return None
-    array = _checks.as_real(name, value)
-    if _checks.is_traced(array):
+    array = checks.as_real(name, value)
+    if checks.is_traced(array):
         raise TypeError(f"{name} must be concrete. Under jit, vmap or grad, use jsm.calibrate.")
     if array.ndim != ndim:
         raise ValueError(
@@ -305,13 +309,3 @@ def _shared(name: str, value: Values | None, ndim: int) -> Any:
             f"that differ by instance with their batch, as Batch(costs, {name}=...)."
         )
     return np.asarray(array, np.float64).tolist()
-
-
-def _check_width(max_candidates: Any) -> int:
-    try:
-        width = operator.index(max_candidates)
-    except TypeError:
-        raise TypeError(f"max_candidates must be an integer, got {max_candidates!r}.") from None
-    if width < 1:
-        raise ValueError(f"max_candidates must be at least 1, got {width}.")
-    return width

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments, check_arguments
-from jsoftmin._goal import Goal, check_goal
-from jsoftmin._sample import counted_instances, name_bad_instance
-from jsoftmin._threshold import solve_batch
+from jsoftmin._base import checks
+from jsoftmin._calibrate.scores import oriented, refuse_bad_costs
+from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._threshold.goal import Goal, check_goal
+from jsoftmin._threshold.threshold import solve_batch
 from jsoftmin.batches._blocks import Batch, Block
 
 
@@ -106,20 +106,20 @@ def score_blocks(settings: Settings, blocks: Iterable[Block]) -> Iterator[tuple[
 
 def working_type(dtype: np.dtype) -> np.dtype:
     """The type that `calibrate` computes in for costs of this type."""
-    return _checks.working_dtype(_checks.as_floats("costs", np.zeros(0, dtype)).dtype)
+    return checks.working_dtype(checks.as_floats("costs", np.zeros(0, dtype)).dtype)
 
 
 @jax.jit
 def _solve(given: Arguments, goal: Goal) -> tuple[Array, Array]:
     candidates = given.candidates()
     roots = solve_batch(goal.criterion, candidates, goal.tolerance(candidates))
-    return goal.criterion.as_score(roots), counted_instances(candidates)
+    return oriented(roots, goal.criterion.limits_above), candidates.counted()
 
 
 def _collect(given: Arguments, solved: tuple[Array, Array], size: int) -> np.ndarray:
     scores, counted = (np.asarray(x).ravel()[:size] for x in solved)
     if np.isnan(scores).any():
-        name_bad_instance(given)
+        refuse_bad_costs(given.candidates())
         raise ValueError(f"the threshold of instance {np.isnan(scores).argmax()} is NaN.")
     return scores[counted]
 

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jsoftmin import geometry
-from jsoftmin._calibration import calibrate
-from jsoftmin._operators import gibbs_weights, relaxation_error
+from jsoftmin._calibrate.calibrate import calibrate
+from jsoftmin._softmin.operators import gibbs_weights, relaxation_error
 from jsoftmin.experiments import _protocol, _tables
 from jsoftmin.experiments._populations import REGIMES, experiment1, experiment2, experiment3
 from jsoftmin.experiments._protocol import ALPHA, TOL, draw, select

@@ -1,7 +1,6 @@
 """Generators for the cost vectors of the paper's experiments."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsoftmin import _checks
+from jsoftmin._base import checks
 
 REGIMES = {
     1: ("sharp", "moderate", "flat"),
@@ -91,7 +90,9 @@ def experiment1(
       >>> experiment1(jax.random.key(0), 5).costs.shape
       (5, 20)
     """
-    return _population(key, _check_mixture(mixture), _check_size(size), _EXPERIMENT1, 0.0)
+    return _population(
+        key, _check_mixture(mixture), checks.static_integer("size", size, 0), _EXPERIMENT1, 0.0
+    )
 
 
 def experiment2(key: Array, size: int, mixture: Sequence[float] = (0.34, 0.33, 0.33)) -> Population:
@@ -110,7 +111,9 @@ def experiment2(key: Array, size: int, mixture: Sequence[float] = (0.34, 0.33, 0
       [2 2 2 2 2]
     """
     shares = _check_mixture(mixture)
-    return _population(key, shares, _check_size(size), _EXPERIMENT2, _EXPERIMENT2_NOISE)
+    return _population(
+        key, shares, checks.static_integer("size", size, 0), _EXPERIMENT2, _EXPERIMENT2_NOISE
+    )
 
 
 def experiment3(key: Array, size: int, mixture: Sequence[float] = (0.35, 0.40, 0.25)) -> Bandit:
@@ -128,7 +131,7 @@ def experiment3(key: Array, size: int, mixture: Sequence[float] = (0.35, 0.40, 0
       >>> experiment3(jax.random.key(0), 5).rewards.shape
       (5, 6)
     """
-    return _bandit(key, _check_mixture(mixture), _check_size(size))
+    return _bandit(key, _check_mixture(mixture), checks.static_integer("size", size, 0))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -163,23 +166,13 @@ def _draw_regimes(
     return regime, first, second
 
 
-def _check_size(size: int) -> int:
-    try:
-        size = operator.index(size)
-    except TypeError:
-        raise TypeError(f"size must be a static integer, got {size!r}.") from None
-    if size < 0:
-        raise ValueError(f"size must be at least 0, got {size}.")
-    return size
-
-
 def _check_mixture(mixture: Sequence[float]) -> Array:
-    shares = _checks.as_real("mixture", mixture)
+    shares = checks.as_real("mixture", mixture)
     if shares.shape != (3,):
         raise ValueError(f"mixture must hold one share for each of 3 regimes, got {mixture}.")
-    if not _checks.is_traced(shares):
+    if not checks.is_traced(shares):
         known = np.asarray(shares)
-        _checks.require("mixture", known, (known >= 0) & (known < np.inf), "finite and at least 0")
+        checks.require("mixture", known, (known >= 0) & (known < np.inf), "finite and at least 0")
         if not known.any():
             raise ValueError("mixture is all 0. Give at least one regime a positive share.")
     return jnp.asarray(shares, float)

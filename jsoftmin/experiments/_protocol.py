@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from jsoftmin import baselines
-from jsoftmin._calibration import calibrate, coverage
-from jsoftmin._operators import gibbs_weights, relaxation_error
+from jsoftmin._calibrate.calibrate import calibrate
+from jsoftmin._calibrate.coverage import coverage
+from jsoftmin._softmin.operators import gibbs_weights, relaxation_error
 from jsoftmin.experiments._populations import REGIMES, RISKY
 
 TOL, ALPHA = 0.06, 0.1

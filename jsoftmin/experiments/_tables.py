@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from jsoftmin._operators import gibbs_weights
+from jsoftmin._softmin.operators import gibbs_weights
 from jsoftmin.experiments import _protocol, _published
 from jsoftmin.experiments._populations import experiment2, experiment3
 from jsoftmin.experiments._protocol import conformal, draw, operator_scores, rules, select

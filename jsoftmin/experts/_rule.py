@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments, along_axis, check_arguments
-from jsoftmin._candidates import with_rank
-from jsoftmin._checks import Values
-from jsoftmin._sums import Sum, prefixes, total
+from jsoftmin._base import checks
+from jsoftmin._base.arrays import along_axis, with_rank
+from jsoftmin._base.checks import Values
+from jsoftmin._base.sums import Sum, prefixes, total
+from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin.experts._standing import Standing
 
 MAX_COUNT = np.iinfo(np.int32).max
@@ -89,16 +89,8 @@ class Rule(abc.ABC):
           like: The number of experts, or an array like one round's losses, with any batch axes.
             The state takes its shape, sharding and type (float32 for half precision).
         """
-        array = _checks.as_real("like", like)
-        if array.ndim == 0:
-            if _checks.is_traced(array) or array.dtype.kind not in "iu" or array < 1:
-                raise ValueError(
-                    f"like must be a static number of experts, 1 or more, got {like}. "
-                    "Or give an array in the shape of one round's losses."
-                )
-            array = np.zeros(int(array))
-        given = self._check(array)
-        zeros = jnp.zeros_like(given.costs, _checks.working_dtype(given.costs.dtype))
+        given = self._check(checks.as_example(like, "experts"))
+        zeros = jnp.zeros_like(given.costs, checks.working_dtype(given.costs.dtype))
         # No two leaves share a buffer, so that the state can be donated.
         own = [zeros.sum(given.axis) for _ in range(2)]
         return State(jnp.zeros((), jnp.int32), zeros, jnp.zeros_like(zeros), *own)
@@ -163,7 +155,7 @@ class Rule(abc.ABC):
             losses, self.axis, self.prior, self.where, self.maximize, keep_level=True
         )
         shape = np.shape(self.inv_temp)
-        _checks.check_broadcasts("inv_temp", shape, given.batch_shape, "the batch shape")
+        checks.check_broadcasts("inv_temp", shape, given.batch_shape, "the batch shape")
         return given
 
     def _check_state(self, state: State | None) -> Arguments:
@@ -190,31 +182,31 @@ class Rule(abc.ABC):
                     valid = valid | ~rule.where
                 if rule.prior is not None:
                     valid = valid | (along_axis(rule.prior, given.axis, given.costs.ndim) == 0)
-                _checks.require(self._input, rule._culprits(values), valid, rule._allowed())
-        return _checks.as_floats(self._input, inputs)
+                checks.require(self._input, rule._culprits(values), valid, rule._allowed())
+        return checks.as_floats(self._input, inputs)
 
     def _check_outcomes(
         self, outcomes: Any, inputs: Array, given: Arguments, rounds: tuple[int, ...]
     ) -> Any:
         name = "outcomes" if rounds else "outcome"
-        array = _checks.as_real(name, outcomes)
+        array = checks.as_real(name, outcomes)
         if array.shape[: len(rounds)] != rounds:
             raise ValueError(
                 f"outcomes has shape {array.shape}, but predictions has {rounds[0]} rounds. "
                 "Put the rounds on the first axis of both."
             )
         shape = array.shape[len(rounds) :]
-        _checks.check_broadcasts("each outcome", shape, given.batch_shape, "the batch shape")
+        checks.check_broadcasts("each outcome", shape, given.batch_shape, "the batch shape")
         if (known := _concrete((self, array))) is not None:
             rule, values = known
             valid = np.asarray(rule._allows_outcome(values, inputs))
-            _checks.require(name, values, valid, rule._allowed_outcome(inputs))
+            checks.require(name, values, valid, rule._allowed_outcome(inputs))
         return array.reshape(rounds + (1,) * (len(given.batch_shape) - len(shape)) + shape)
 
     def _advance(
         self, inputs: Values, outcomes: Values | None, state: State | None, *, many: bool
     ) -> tuple[History, State]:
-        array = _checks.as_real(self._input, inputs)
+        array = checks.as_real(self._input, inputs)
         if many and array.ndim < 2 + self._event_rank:
             raise ValueError(
                 f"{self._input} has shape {array.shape}, too few axes for a sequence of rounds. "
@@ -253,7 +245,7 @@ class PredictionRule(Rule):
     def predict(self, predictions: Values, state: State) -> Array:
         """The aggregate g = Σ w·f of the experts' predictions f for the next round."""
         given = self._check_state(state)
-        array = self._check_inputs(_checks.as_real(self._input, predictions), given, ())
+        array = self._check_inputs(checks.as_real(self._input, predictions), given, ())
         return _prediction(self, given, state, array)
 
     def update(self, predictions: Values, outcome: Values, state: State) -> tuple[Array, State]:
@@ -289,7 +281,7 @@ def _restore_axis(given: Arguments, x: Array) -> Array:
 
 def _concrete(tree: Any) -> Any:
     """The tree in NumPy, or None if any of it is traced."""
-    traced = any(map(_checks.is_traced, jax.tree.leaves(tree)))
+    traced = any(map(checks.is_traced, jax.tree.leaves(tree)))
     return None if traced else jax.tree.map(np.asarray, tree)
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments
-from jsoftmin._checks import Values
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._softmin.arguments import Arguments
 from jsoftmin.experts._rule import MAX_COUNT, LossRule, PredictionRule, State, standing_of
 from jsoftmin.experts._standing import Standing
 
@@ -197,7 +197,7 @@ class _InRange:
     high: Array
 
     def _allows(self, inputs: Any) -> Any:
-        dtype = _checks.working_dtype(inputs.dtype)  # float32(0.1) is within high=0.1.
+        dtype = checks.working_dtype(inputs.dtype)  # float32(0.1) is within high=0.1.
         inputs = inputs.astype(dtype)
         return (inputs >= self.low.astype(dtype)) & (inputs <= self.high.astype(dtype))
 
@@ -266,7 +266,7 @@ class _LogLoss(PredictionRule):
 
     def _allows(self, inputs: Any) -> Any:
         is_half = jnp.issubdtype(inputs.dtype, jnp.floating) and inputs.dtype.itemsize < 4
-        inputs = inputs.astype(_checks.working_dtype(inputs.dtype))
+        inputs = inputs.astype(checks.working_dtype(inputs.dtype))
         mass = _namespace(inputs).where(inputs >= 0, inputs, np.nan).sum(-1)
         return abs(mass - 1) <= (2e-2 if is_half else 1e-4)
 
@@ -292,32 +292,29 @@ class _LogLoss(PredictionRule):
 
 
 def _is_index(x: Any, length: int) -> Any:
-    x = x.astype(_checks.working_dtype(x.dtype))
+    x = x.astype(checks.working_dtype(x.dtype))
     return (x >= 0) & (x < length) & (x == x.round())
 
 
 def _namespace(*arrays: Any) -> Any:
     """NumPy if it can serve, which keeps concrete values concrete inside jit."""
-    return jnp if any(map(_checks.is_traced, arrays)) else np
+    return jnp if any(map(checks.is_traced, arrays)) else np
 
 
 def _parameter(name: str, value: Values) -> Any:
-    array = _checks.as_real(name, value)
-    return array.astype(float) if _checks.is_traced(array) else np.asarray(array, np.float64)
+    array = checks.as_real(name, value)
+    return array.astype(float) if checks.is_traced(array) else np.asarray(array, np.float64)
 
 
 def _scalar(name: str, value: Values) -> Any:
-    array = _parameter(name, value)
-    if array.ndim:
-        raise ValueError(f"{name} must be a scalar, got shape {array.shape}. Use jax.vmap.")
-    return array
+    return _parameter(name, checks.as_scalar(name, value))
 
 
 def _held(name: str, value: Any, valid: Any, rule: str) -> Any:
     """`value`, which is refused where it is not valid, or NaN there if that is traced."""
-    if _checks.is_traced(valid):
+    if checks.is_traced(valid):
         return jnp.where(valid, value, jnp.nan)
-    _checks.require(name, value, np.asarray(valid), rule)
+    checks.require(name, value, np.asarray(valid), rule)
     return value
 
 
@@ -334,9 +331,9 @@ def _rate(inv_temp: Any, limit: Any = None, formula: str = "", void: Any = False
     if inv_temp is None and limit is not None:
         return _namespace(limit).asarray(limit)
     rate = _parameter("inv_temp", inv_temp)
-    rate = _held("inv_temp", rate, rate >= 0, "at least 0 (it is 1/temperature)")
+    rate = _held("inv_temp", rate, rate >= 0, checks.INV_TEMP_RULE)
     if limit is not None:
-        rule = "" if _checks.is_traced(limit) else f"at most {limit:.6g}, {formula}"
+        rule = "" if checks.is_traced(limit) else f"at most {limit:.6g}, {formula}"
         valid = rate <= limit * (1 + _ROUNDING)
         rate = _held("inv_temp", rate, valid, f"{rule}, for the regret bound to hold")
         rate = _namespace(rate, limit).where(rate > limit, limit, rate)
@@ -346,6 +343,6 @@ def _rate(inv_temp: Any, limit: Any = None, formula: str = "", void: Any = False
 def _experts(weights: Values | None, where: Values | None) -> tuple[Any, Any]:
     """The prior and the mask as arrays. They are checked against a state, which gives the shape."""
     return (
-        None if weights is None else _checks.as_real("weights", weights),
-        None if where is None else _checks.as_real("where", where),
+        None if weights is None else checks.as_real("weights", weights),
+        None if where is None else checks.as_real("where", where),
     )

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._candidates import Candidates, Tile, with_rank
-from jsoftmin._gibbs import Gibbs, relax
-from jsoftmin._sums import Sum
+from jsoftmin._base.arrays import with_rank
+from jsoftmin._base.sums import Sum
+from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.gibbs import Gibbs, relax
 
 
 class Standing:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin._arguments import Arguments
-from jsoftmin._candidates import Candidates
-from jsoftmin._checks import Values
-from jsoftmin._operators import gibbs_weights, softmin
-from jsoftmin._rules import conformal_quantile
-from jsoftmin._smooth import smooth_quantile
+from jsoftmin._base.checks import Values
+from jsoftmin._quantile.quantile import conformal_quantile
+from jsoftmin._quantile.smooth import smooth_quantile
+from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.operators import gibbs_weights, softmin
 from jsoftmin.layer._pool import Axes, pooled_axes
 from jsoftmin.layer._running import update
 from jsoftmin.layer._settings import Settings

@@ -9,14 +9,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin import _calibration, _checks
-from jsoftmin._arguments import Arguments
-from jsoftmin._calibration import Calibration
-from jsoftmin._checks import Values
-from jsoftmin._goal import certain_inv_temp
-from jsoftmin._rules import Rule, check_rule, quantile
-from jsoftmin._sample import or_raise
-from jsoftmin._selection import count, kth_smallest
+from jsoftmin._backend.mesh import count
+from jsoftmin._backend.selection import kth_smallest
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.conclude import Calibration
+from jsoftmin._calibrate.coverage import coverage as share_covered
+from jsoftmin._calibrate.scores import or_raise
+from jsoftmin._quantile.quantile import quantile
+from jsoftmin._quantile.rule import Rule, check_rule
+from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._threshold.goal import certain_inv_temp
 from jsoftmin.layer._apply import frozen_inv_temp
 from jsoftmin.layer._pool import Axes, lots, pooled_axes
 from jsoftmin.layer._settings import Settings
@@ -83,7 +86,7 @@ def calibrate(
     axes = _pooled_if_mapped(settings, state, given)
     rule = check_rule(given.batch_shape, settings.alpha, confidence, axis_name=axes)
     result, state = _calibrate(settings, state, given, rule, axes)
-    if not _checks.is_traced(or_raise(given, result.inv_temp)) and np.isnan(result.inv_temp):
+    if not checks.is_traced(or_raise(given, result.inv_temp)) and np.isnan(result.inv_temp):
         raise ValueError(
             f"costs, of shape {given.costs.shape}, has no instance with two different costs, so it "
             "says nothing about the temperature. Calibrate on the costs of the trained model."
@@ -210,7 +213,7 @@ def _tolerance(settings: Settings, state: State, given: Arguments, axes: Axes) -
 def _coverage(
     settings: Settings, state: State, given: Arguments, log_inv_temp: ArrayLike | None, axes: Axes
 ) -> Array:
-    return _calibration.coverage(
+    return share_covered(
         given.costs,
         frozen_inv_temp(settings, state, given, log_inv_temp),
         _tolerance(settings, state, given, axes),

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jsoftmin._arguments import Arguments
-from jsoftmin._candidates import Candidates
-from jsoftmin._checks import varying_axes
-from jsoftmin._rules import check_pool
-from jsoftmin._selection import axis_names
+from jsoftmin._backend.mesh import axis_names, positions, varying_axes
+from jsoftmin._base.sampling import scramble, stratified_sample
+from jsoftmin._quantile.pool import check_pool
+from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._softmin.candidates import Candidates
 from jsoftmin.layer._settings import Settings
 from jsoftmin.layer._state import State
 
@@ -23,7 +23,7 @@ Axes = tuple[Hashable, ...]
 def pooled_axes(settings: Settings, state: State, given: Arguments) -> Axes:
     """The mapped axes to pool over: those named, or those on which replicas would diverge."""
     if settings.axis_name is not None:
-        return axis_names(check_pool(given.batch_shape, settings.axis_name))
+        return axis_names(check_pool(given.batch_shape, axis_name=settings.axis_name).axis_name)
     manual = _manual_axes()
     if manual and not _varying(lax.axis_index(manual[0])):
         raise ValueError(
@@ -51,12 +51,7 @@ def sample(candidates: Candidates, most: int, seed: Array, axes: Axes) -> Candid
         return jax.tree.map(
             lambda x: jnp.broadcast_to(x, candidates.costs.shape).reshape(local, -1), candidates
         )
-    chosen = jnp.arange(min(total, most), dtype=jnp.int32)
-    if total > most:  # One from each stretch, so that sorted and periodic batches are no exception.
-        starts = chosen * (total // most) + jnp.minimum(chosen, total % most)
-        lengths = total // most + (chosen < total % most)
-        offsets = scramble(chosen.astype(jnp.uint32) + scramble(seed)) % lengths.astype(jnp.uint32)
-        chosen = starts + offsets.astype(jnp.int32)
+    chosen = stratified_sample(min(total, most), total, seed)
     index = jnp.unravel_index(chosen % local, batch or (1,))
 
     def take(x: Array) -> Array:
@@ -74,19 +69,8 @@ def sample(candidates: Candidates, most: int, seed: Array, axes: Axes) -> Candid
 
 def lots(like: Array, axes: Axes) -> Array:
     """A fixed pseudo-random number for each position in the pool."""
-    position = jnp.zeros_like(like, jnp.uint32)
-    if axes:
-        position += lax.axis_index(axes).astype(jnp.uint32)
-    for axis, length in enumerate(like.shape):
-        position = position * length + lax.broadcasted_iota(jnp.uint32, like.shape, axis)
+    position = positions(like.shape, axes).astype(jnp.uint32) + jnp.zeros_like(like, jnp.uint32)
     return scramble(position + 1).astype(jnp.float32)
-
-
-def scramble(x: Array) -> Array:
-    """MurmurHash3's finaliser. It compiles and runs in a fraction of the time of `jax.random`."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 def _manual_axes() -> Axes:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._candidates import Candidates
-from jsoftmin._conformal import check_alpha, rank_at
-from jsoftmin._selection import AxisName, count
+from jsoftmin._backend.mesh import AxisName, count
+from jsoftmin._quantile.rank import check_alpha, rank_at
+from jsoftmin._softmin.candidates import Candidates
 from jsoftmin.layer._pool import Axes, gather_vmapped, sample
 from jsoftmin.layer._settings import Settings
 from jsoftmin.layer._spread import FLAT, Spreads, at_least_one_positive, thresholds

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsoftmin._candidates import Tile
+from jsoftmin._softmin.candidates import Tile
 
 # A gap alone does not make a sentinel: two heads that share a mode leave one too. So a sentinel is
 # a number that people type, or is vast. The less it looks typed, the wider the gap that it needs.

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments, check_arguments
-from jsoftmin._checks import Values
-from jsoftmin._conformal import check_alpha, required_instances
-from jsoftmin._selection import AxisName, axis_names
+from jsoftmin._backend.mesh import AxisName, axis_names
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._quantile.rank import check_alpha, required_instances
+from jsoftmin._softmin.arguments import Arguments, check_arguments
 
 DEFAULT_RTOL = 0.2
 """The `rtol` of a layer that is given no tolerance."""
@@ -88,7 +88,7 @@ def configure(
       >>> configure(inv_temp=2.0).temperature
       'fixed'
     """
-    if _checks.is_traced(alpha):
+    if checks.is_traced(alpha):
         raise TypeError("alpha sets the size of the state, so it cannot be traced. Pass a number.")
     check_alpha(alpha)
     alpha = alpha if isinstance(alpha, Fraction) else float(str(np.asarray(alpha)[()]))
@@ -106,14 +106,14 @@ def configure(
         raise ValueError("temperature='fixed' needs inv_temp. Pass the λ to use.")
     if temperature in _GRADIENTS and inv_temp is not None:
         raise ValueError(f"temperature={temperature!r} finds its own inv_temp. Drop one of them.")
-    least = _checks.least_tol(np.float32)
+    least = checks.least_tol(np.float32)
     if temperature == "learned":
         start = 1.0 if inv_temp is None else inv_temp
         inv_temp = _scalar("inv_temp", start, least, "positive and finite", np.finfo("f").max)
     return Settings(
         rtol=_scalar("rtol", DEFAULT_RTOL if rtol is None and tol is None else rtol, least),
         tol=_scalar("tol", tol, least),
-        inv_temp=_scalar("inv_temp", inv_temp, 0, "at least 0 (it is 1/temperature)"),
+        inv_temp=_scalar("inv_temp", inv_temp, 0, checks.INV_TEMP_RULE),
         alpha=alpha,
         temperature=temperature,
         gradient=gradient,
@@ -133,13 +133,13 @@ def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
 def _scalar(name: str, value: Any, least: float, rule: str = "positive", most: Any = np.inf) -> Any:
     if value is None:
         return None
-    array = _checks.as_real(name, value)
+    array = checks.as_real(name, value)
     if array.ndim:
         raise ValueError(f"A layer's {name} must be a scalar, got shape {array.shape}.")
-    if _checks.is_traced(array):
+    if checks.is_traced(array):
         return array
     known = np.asarray(array, np.float64)
-    _checks.require(name, known, np.asarray((known >= least) & (known <= most)), rule)
+    checks.require(name, known, np.asarray((known >= least) & (known <= most)), rule)
     return float(known)
 
 

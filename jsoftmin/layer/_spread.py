@@ -7,12 +7,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin import _checks
-from jsoftmin._candidates import Candidates
+from jsoftmin._backend.mesh import AxisName, across, axis_names, count
+from jsoftmin._backend.selection import kth_smallest
+from jsoftmin._base import checks
 from jsoftmin._criteria import get_criterion
-from jsoftmin._selection import AxisName, across, axis_names, count, kth_smallest
-from jsoftmin._statistics import spread
-from jsoftmin._threshold import solve_batch
+from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.statistics import spread
+from jsoftmin._threshold.threshold import solve_batch
 from jsoftmin.layer._sentinels import GAP, ordinary_costs
 from jsoftmin.layer._settings import Settings
 
@@ -75,7 +76,7 @@ def tolerances(settings: Settings, size: Array, typical: Array) -> Array:
         tol = jnp.where(jnp.isnan(size), jnp.nan, _LOOSEST * unit)
     if settings.tol is not None:
         tol = jnp.minimum(tol, _positive(settings.tol, size))
-    return jnp.maximum(tol, _checks.least_tol(size.dtype))
+    return jnp.maximum(tol, checks.least_tol(size.dtype))
 
 
 def thresholds(settings: Settings, candidates: Candidates, size: Array, typical: Array) -> Array:

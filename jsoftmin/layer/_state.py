@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin import _checks
+from jsoftmin._backend.rounding import rounded
+from jsoftmin._base import checks
 from jsoftmin.layer._settings import Settings
 
 VERSION = 1
@@ -72,7 +73,7 @@ def kind(settings: Settings, state: State) -> Any:
       ``"uncalibrated"``, ``"running"``, ``"certified"``, ``"fixed"``, ``"per-instance"`` or
       ``"learned"``. Only ``"certified"`` and ``"per-instance"`` carry a guarantee.
     """
-    if _checks.is_traced(state.status):
+    if checks.is_traced(state.status):
         raise TypeError("kind is a string, so it needs a concrete state. Read it outside jit.")
     names = {
         "calibrated": ["uncalibrated", "running", "certified"],
@@ -130,13 +131,13 @@ def check_state(settings: Settings, state: State, frozen: bool = False) -> None:
             f"state was cast to {state.inv_temp.dtype}, which rounds λ and voids its guarantee. "
             "Cast only the model's parameters, and leave the layer's state in float32."
         )
-    if not _checks.is_traced(state.version) and np.asarray(state.version) != VERSION:
+    if not checks.is_traced(state.version) and np.asarray(state.version) != VERSION:
         raise ValueError(
             f"state has format version {state.version}, but this jsoftmin reads version {VERSION}. "
             "Restore the whole state, with the jsoftmin that saved it."
         )
     needs_one = frozen and settings.temperature not in ("fixed", "learned")
-    if needs_one and not _checks.is_traced(state.status) and not np.asarray(state.status):
+    if needs_one and not checks.is_traced(state.status) and not np.asarray(state.status):
         raise ValueError(
             "This layer is in eval mode but was never calibrated. Call `calibrate` on held-out "
             "costs, or train it on costs that have some spread. If it comes from a checkpoint, "
@@ -146,8 +147,4 @@ def check_state(settings: Settings, state: State, frozen: bool = False) -> None:
 
 def stored(x: Array) -> Array:
     """`x` in the state's type, rounded up, which is the safe side for λ."""
-    x = jnp.minimum(x, float(jnp.finfo(jnp.float32).max))
-    near = x.astype(jnp.float32)
-    if x.dtype == near.dtype:
-        return near
-    return jnp.where(near.astype(x.dtype) < x, jnp.nextafter(near, np.float32(np.inf)), near)
+    return rounded(jnp.minimum(x, float(jnp.finfo(jnp.float32).max)), jnp.float32, up=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin._checks import Values
+from jsoftmin._backend.mesh import gathered
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.scores import Scores
 from jsoftmin.online._stream import (
     MAX_COUNT,
-    Batch,
     Stream,
-    check_scalar,
+    check_between,
     check_state,
     check_stream,
     choose,
@@ -141,6 +142,9 @@ def martingale(
       weights: As in `softmin`, for the whole stream.
       maximize: As in `softmin`.
 
+    References:
+      Vovk, Nouretdinov and Gammerman (2003), *Testing exchangeability on-line*.
+
     Examples:
       >>> test = martingale(tol=0.1)
       >>> _, state = test.update([[0.0, 0.3]] * 200, test.init(jax.random.key(0)))
@@ -150,16 +154,10 @@ def martingale(
       >>> print(state.alarm)
       True
     """
-    try:
-        memory = operator.index(memory)
-    except TypeError:
-        raise TypeError(f"memory must be a static integer, such as 256, got {memory!r}.") from None
-    if memory < 1:
-        raise ValueError(f"memory must be at least 1, got {memory}.")
     return Martingale(
         check_stream(tol, rtol, weights, criterion, normalize, axis, maximize),
-        check_scalar("false_alarm", false_alarm, 0, 1, "strictly between 0 and 1"),
-        memory,
+        check_between("false_alarm", false_alarm, 0, 1, "strictly between 0 and 1"),
+        checks.static_integer("memory", memory, 1),
     )
 
 
@@ -221,19 +219,11 @@ def _bet(state: MartingaleState, p_values: Array, log_limit: Array) -> Martingal
     return state._replace(alarm=alarm, log_martingale=log_martingale, log_stakes=log_stakes)
 
 
-def _gathered(x: Array) -> Array:
-    """`x` flattened. The bets run in sequence, so on an explicit mesh each device needs it all."""
-    sharding = jax.typeof(x).sharding
-    if any(sharding.spec):
-        x = jax.sharding.reshard(x, sharding.update(spec=jax.P()))
-    return x.ravel()
-
-
 @jax.jit
 def _update(
-    false_alarm: Array, batch: Batch, state: MartingaleState
+    false_alarm: Array, batch: Scores, state: MartingaleState
 ) -> tuple[Array, MartingaleState]:
-    dtype, size = state.landmarks.dtype, batch.thresholds.size
+    dtype, size = state.landmarks.dtype, batch.values.size
     log_limit = -jnp.log(false_alarm).astype(dtype)
     key = jax.random.wrap_key_data(state.seed, impl=_GENERATOR)
     bits = jax.random.bits(key, (4 * size + 2,), jnp.uint32)
@@ -242,15 +232,15 @@ def _update(
     uniform, jitter = (((x >> 9).astype(dtype) + 0.5) * 2.0**-23 for x in draws)
     # Programs for different batch shapes may round one threshold differently. Without the jitter,
     # a stream of repeated instances would seem to drift when the shape changes.
-    width = 4 * math.sqrt(jnp.finfo(batch.thresholds.dtype).eps)
-    scores = _gathered(batch.thresholds).astype(dtype) * (1 - width * jitter)
-    _, scores, counted = lax.sort((order, scores, _gathered(batch.counted)), num_keys=1)
+    width = 4 * math.sqrt(jnp.finfo(batch.values.dtype).eps)
+    scores = gathered(batch.values).astype(dtype) * (1 - width * jitter)
+    _, scores, counted = lax.sort((order, scores, gathered(batch.counted)), num_keys=1)
 
     def observe(state: MartingaleState, row: tuple[Array, ...]) -> tuple[MartingaleState, None]:
         p_values, ranked = _rank(state, *row[1:])
         return choose(row[0], _bet(ranked, p_values, log_limit), state), None
 
-    bad = jnp.any(jnp.isnan(batch.thresholds)) | jnp.isnan(log_limit)
+    bad = jnp.any(jnp.isnan(batch.values)) | jnp.isnan(log_limit)
     # This also makes the carry depend on the data, so that its type is right inside shard_map.
     state = choose(bad, state, state._replace(seed=bits[:2]))
     state, _ = lax.scan(observe, state, (counted & ~bad, scores, tiebreaks, uniform))

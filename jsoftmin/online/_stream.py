@@ -2,39 +2,24 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments, check_arguments
-from jsoftmin._checks import Values
-from jsoftmin._conformal import check_count
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.scores import Scores, or_raise, threshold_scores
 from jsoftmin._criteria import get_criterion
-from jsoftmin._goal import Goal, check_goal
-from jsoftmin._sample import counted_instances, name_bad_instance
-from jsoftmin._threshold import threshold
+from jsoftmin._quantile.rank import check_count
+from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._threshold.goal import Goal, check_goal
 
 T = TypeVar("T")
 
 MAX_COUNT = np.iinfo(np.int32).max
-
-
-class Batch(NamedTuple):
-    """The instances of one step.
-
-    Attributes:
-      thresholds: Each instance's Λ; NaN for bad input.
-      counted: Which instances have a finite candidate. The others are padding.
-      worst_case: The λ that is certain to cover such instances.
-    """
-
-    thresholds: Array
-    counted: Array
-    worst_case: Array
 
 
 @jax.tree_util.register_dataclass
@@ -59,24 +44,12 @@ class Stream:
         """The certain λ for costs in the shape and type of `like`."""
         return _worst_case(*self._check(like, None, weights), weights is not None)
 
-    def read(self, costs: Values, where: Values | None, weights: Values | None) -> Batch:
+    def read(self, costs: Values, where: Values | None, weights: Values | None) -> Scores:
         """Solves one step's instances. A concrete bad cost raises."""
         given, goal = self._check(costs, where, weights)
-        thresholds = threshold(
-            given.costs,
-            self.tol,
-            rtol=self.rtol,
-            criterion=self.criterion,
-            normalize=self.normalize,
-            axis=self.axis,
-            weights=given.weights,
-            where=given.where,
-            maximize=self.maximize,
-        )
-        if not _checks.is_traced(thresholds) and np.isnan(thresholds).any():
-            name_bad_instance(given)
-        worst_case = _worst_case(given, goal, weights is not None)
-        return Batch(lax.stop_gradient(thresholds), _counted(given), worst_case)
+        scores = _read(given, goal, weights is not None)
+        or_raise(given, scores.values)
+        return scores
 
     def _check(
         self, costs: Values, where: Values | None, weights: Values | None
@@ -101,38 +74,35 @@ def check_stream(
     maximize: bool,
 ) -> Stream:
     """Checks what can be checked without costs."""
-    get_criterion(criterion, normalize)
+    get_criterion(criterion, normalize, weights is not None)
     tol, rtol, weights = (
-        None if value is None else _checks.as_real(name, value)
+        None if value is None else checks.as_real(name, value)
         for name, value in [("tol", tol), ("rtol", rtol), ("weights", weights)]
     )
     return Stream(tol, rtol, weights, criterion, bool(normalize), axis, bool(maximize))
 
 
-def check_scalar(name: str, value: Any, low: float, high: float, rule: str) -> Any:
+def check_between(name: str, value: Any, low: float, high: float, rule: str) -> Any:
     """A scalar strictly between `low` and `high`; NaN if it is traced and is not."""
-    array = _checks.as_real(name, value)
-    if array.ndim:
-        raise ValueError(
-            f"{name} must be a scalar, got shape {array.shape}. Use jax.vmap for more."
-        )
-    if _checks.is_traced(array):
+    array = checks.as_scalar(name, value)
+    checks.require_if_concrete(name, array, lambda x: (x > low) & (x < high), rule)
+    if checks.is_traced(array):
         return lax.stop_gradient(jnp.where((array > low) & (array < high), array, jnp.nan))
-    known = np.asarray(array, np.float64)
-    _checks.require(name, known, (known > low) & (known < high), rule)
-    return known
+    return np.asarray(array, np.float64)
 
 
-def check_state(state: Any, kind: type[T]) -> T:
-    """Refuses anything but the state of one stream."""
+def check_state(state: Any, kind: type[T], expected: tuple[int, ...] = ()) -> T:
+    """Refuses anything but the state of one stream, or of one for each group."""
     if not isinstance(state, kind):
         raise TypeError(
             f"state must be a {kind.__name__}, got {type(state).__name__}. "
             "The order is update(costs, state)."
         )
     shape = np.shape(state.num_rejected)  # type: ignore[attr-defined]
-    if shape:
-        raise ValueError(f"state holds streams of shape {shape}. Use jax.vmap to update several.")
+    if shape != expected:
+        raise ValueError(
+            f"state holds streams of shape {shape}, not {expected}. Use jax.vmap to update several."
+        )
     return state
 
 
@@ -147,8 +117,9 @@ def choose(condition: Array, new: T, old: T) -> T:
 
 
 @jax.jit
-def _counted(given: Arguments) -> Array:
-    return counted_instances(given.candidates())[..., 0]
+def _read(given: Arguments, goal: Goal, prior_varies: Array) -> Scores:
+    scores = threshold_scores(*lax.stop_gradient((given, goal)))
+    return dataclasses.replace(scores, worst_case=_worst_case(given, goal, prior_varies))
 
 
 @jax.jit

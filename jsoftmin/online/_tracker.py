@@ -10,15 +10,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin import _checks
-from jsoftmin._checks import Values
-from jsoftmin._selection import count
-from jsoftmin._solver import noise
-from jsoftmin._sums import Sum, total
+from jsoftmin._backend.mesh import AxisName, axis_names
+from jsoftmin._base import checks
+from jsoftmin._base.arrays import is_positive_and_finite, with_rank
+from jsoftmin._base.checks import Values
+from jsoftmin._base.margins import noise
+from jsoftmin._base.sums import Sum, total
+from jsoftmin._calibrate.scores import Scores, shared_worst_case
+from jsoftmin._quantile.pool import Pool, Sample, check_pool
 from jsoftmin.online._stream import (
-    Batch,
     Stream,
-    check_scalar,
+    check_between,
     check_state,
     check_stream,
     choose,
@@ -27,7 +29,7 @@ from jsoftmin.online._stream import (
 
 
 class TrackerState(NamedTuple):
-    """All that a tracker remembers, as scalars.
+    """All that a tracker remembers. Each field is a scalar, or has one entry a group.
 
     Attributes:
       inv_temp: The λ to use at the next step.
@@ -72,6 +74,12 @@ class Tracker:
     alpha: Any
     step_size: Any
     scale: Any
+    num_groups: int | None = dataclasses.field(default=None, metadata={"static": True})
+    axis_name: AxisName = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return () if self.num_groups is None else (self.num_groups,)
 
     def init(
         self, like: Values, inv_temp: ArrayLike | None = None, *, weights: Values | None = None
@@ -84,26 +92,15 @@ class Tracker:
           inv_temp: The first λ, such as `calibrate`'s. The default and limit is the worst case.
           weights: If `update` will get a prior for each step, any one of them.
         """
-        array = _checks.as_real("like", like)
-        stream = self.stream
-        if array.ndim == 0:
-            if _checks.is_traced(array) or array.dtype.kind not in "iu" or array < 1:
-                raise ValueError(
-                    f"like must be a static number of candidates, 1 or more, got {like}. "
-                    "Or give an array in the shape of one step's costs."
-                )
-            array, stream = np.zeros(int(array)), dataclasses.replace(stream, axis=-1)
+        array = checks.as_example(like, "candidates")
+        stream = dataclasses.replace(self.stream, axis=-1) if array.ndim == 1 else self.stream
         worst = stream.worst_case(array, weights)
         if inv_temp is None:
             return _init(self, worst, worst)
-        start = _checks.as_real("inv_temp", inv_temp)
-        if start.ndim:
-            raise ValueError(
-                f"inv_temp must be a scalar, got shape {start.shape}. Use jax.vmap for more."
-            )
-        if not _checks.is_traced(start):
-            known = np.asarray(start, np.float64)
-            _checks.require("inv_temp", known, known >= 0, "at least 0 (it is 1/temperature)")
+        start = checks.as_real("inv_temp", inv_temp)
+        if start.shape != self._shape:
+            checks.as_scalar("inv_temp", start, "Give one for each group, or use jax.vmap.")
+        checks.require_if_concrete("inv_temp", start, lambda x: x >= 0, checks.INV_TEMP_RULE)
         return _init(self, worst, start)
 
     def update(
@@ -113,6 +110,8 @@ class Tracker:
         *,
         where: Values | None = None,
         weights: Values | None = None,
+        groups: Values | None = None,
+        sample_weight: Values | None = None,
     ) -> tuple[Array, TrackerState]:
         """Scores `state.inv_temp` on one step's instances, and moves it. Nothing is differentiated.
 
@@ -121,6 +120,8 @@ class Tracker:
           state: The state whose `inv_temp` was used on these costs.
           where: As in `softmin`.
           weights: This step's prior, if it changes. The worst case is then +inf.
+          groups: Each instance's group, from 0, if the tracker has `num_groups`.
+          sample_weight: Each instance's weight in this step's share, and so in the guarantee.
 
         Returns:
           The share of the instances that were covered, and the next state. The share is NaN, and
@@ -130,8 +131,10 @@ class Tracker:
         Raises:
           ValueError: If a concrete cost is NaN or −inf.
         """
-        state = check_state(state, TrackerState)
-        return _update(self, self.stream.read(costs, where, weights), state)
+        state = check_state(state, TrackerState, self._shape)
+        scores = self.stream.read(costs, where, weights)
+        options = groups, self.num_groups, sample_weight, self.axis_name
+        return _update(self, scores, state, check_pool(scores.values.shape, *options))
 
     def bound(self, num_steps: ArrayLike) -> Array:
         """(1 + η)/(η·T): how far the mean coverage of any T steps in a row can fall below 1 − α.
@@ -143,15 +146,18 @@ class Tracker:
           >>> print(f"{tracker(0.1).bound(10_000):.4f}")
           0.0051
         """
-        steps = _checks.as_real("num_steps", num_steps)
-        if not _checks.is_traced(steps):
-            known = np.asarray(steps)
-            _checks.require("num_steps", known, known >= 0, "at least 0")
-        steps = _checks.as_floats("num_steps", steps)
+        steps = checks.as_real("num_steps", num_steps)
+        checks.require_if_concrete("num_steps", steps, lambda x: x >= 0, "at least 0")
+        steps = checks.as_floats("num_steps", steps)
         rate = jnp.asarray(self.step_size, steps.dtype)
         return jnp.where(steps >= 0, (1 + rate) / (rate * steps), jnp.nan)
 
 
+@checks.refuses(
+    confidence="its bound holds with certainty, on every stream",
+    groups="they belong to one step. Pass num_groups here, and groups to update",
+    sample_weight="it belongs to one step. Pass it to update",
+)
 def tracker(
     tol: Values | None = None,
     alpha: ArrayLike | Fraction = 0.1,
@@ -164,6 +170,8 @@ def tracker(
     axis: int = -1,
     weights: Values | None = None,
     maximize: bool = False,
+    num_groups: int | None = None,
+    axis_name: AxisName = None,
 ) -> Tracker:
     """Tracks a λ whose long-run coverage is 1 − α, with no assumption on the stream.
 
@@ -187,6 +195,11 @@ def tracker(
       axis: As in `softmin`, for one step's costs.
       weights: As in `softmin`, for the whole stream.
       maximize: As in `softmin`.
+      num_groups: Track one λ for each group. A group's steps are those that hold an instance of it.
+      axis_name: As in `calibrate`, for `Tracker.update`.
+
+    References:
+      Gibbs and Candès (2021), *Adaptive conformal inference under distribution shift*.
 
     Examples:
       >>> rule = tracker(tol=0.1)
@@ -196,14 +209,12 @@ def tracker(
     rate = float(alpha) if isinstance(alpha, Fraction) else alpha
     return Tracker(
         check_stream(tol, rtol, weights, criterion, normalize, axis, maximize),
-        check_scalar("alpha", rate, 0, 1, "strictly between 0 and 1 (0.1 for 90% coverage)"),
-        check_scalar("step_size", step_size, 0, 1, "strictly between 0 and 1 (it has no units)"),
-        None if scale is None else check_scalar("scale", scale, 0, np.inf, "positive and finite"),
+        check_between("alpha", rate, 0, 1, "strictly between 0 and 1 (0.1 for 90% coverage)"),
+        check_between("step_size", step_size, 0, 1, "strictly between 0 and 1 (it has no units)"),
+        None if scale is None else check_between("scale", scale, 0, np.inf, "positive and finite"),
+        None if num_groups is None else checks.static_integer("num_groups", num_groups, 1),
+        axis_names(axis_name) or None,
     )
-
-
-def _is_inside(x: Array) -> Array:
-    return (x > 0) & (x < jnp.inf)
 
 
 def _inv_temp(level: Array, scale: Array, worst: Array, limits_above: bool) -> Array:
@@ -231,47 +242,61 @@ def _is_bad(rule: Tracker) -> Array:
 @jax.jit
 def _init(rule: Tracker, worst: Array, start: Array) -> TrackerState:
     above = rule.stream.limits_above
-    start = lax.stop_gradient(start).astype(worst.dtype)
+    worst = jnp.broadcast_to(worst, rule._shape)
+    start = jnp.broadcast_to(lax.stop_gradient(start).astype(worst.dtype), rule._shape)
     start = jnp.where((start >= 0) & ~jnp.isnan(worst) & ~_is_bad(rule), start, jnp.nan)
     start = start if above else jnp.minimum(start, worst)
     if rule.scale is None:
-        scale = jnp.where(_is_inside(start) & (start != worst), start, jnp.inf if above else 0)
+        scale = jnp.where(
+            is_positive_and_finite(start) & (start != worst), start, jnp.inf if above else 0
+        )
     else:
-        scale = jnp.asarray(rule.scale, worst.dtype)
+        scale = jnp.full_like(worst, rule.scale)
     zero, none = jnp.zeros_like(start), jnp.zeros_like(start, jnp.int32)
     level = _level(start, scale, worst, above)
     return TrackerState(start, level, zero, scale, worst, zero, zero, none, none)
 
 
-def _follow(scale: Array, batch: Batch, rate: Array) -> Array:
+def _follow(scale: Array, thresholds: Array, counted: Array, pool: Pool, rate: Array) -> Array:
     """Moves the scale towards the geometric mean of the finite, positive thresholds."""
-    useful = batch.counted & _is_inside(batch.thresholds)
-    logs = jnp.log(jnp.where(useful, batch.thresholds, 1)).astype(scale.dtype)
-    target = jnp.sum(logs) / count(useful).astype(scale.dtype)
-    moved = jnp.where(_is_inside(scale), (1 - rate) * jnp.log(scale) + rate * target, target)
-    return jnp.where(jnp.any(useful), jnp.exp(moved), scale)
+    sample = Sample(pool, counted & is_positive_and_finite(thresholds))
+    target = sample.mean(jnp.log(jnp.where(sample.counted, thresholds, 1)))
+    moved = jnp.where(
+        is_positive_and_finite(scale), (1 - rate) * jnp.log(scale) + rate * target, target
+    )
+    return jnp.where(sample.total(sample.align(sample.weight)) > 0, jnp.exp(moved), scale)
 
 
 @jax.jit
-def _update(rule: Tracker, batch: Batch, state: TrackerState) -> tuple[Array, TrackerState]:
+def _update(
+    rule: Tracker, scores: Scores, state: TrackerState, pool: Pool
+) -> tuple[Array, TrackerState]:
     state = lax.stop_gradient(state)
     dtype, above = state.level.dtype, rule.stream.limits_above
     alpha, rate = jnp.asarray(rule.alpha, dtype), jnp.asarray(rule.step_size, dtype)
-    thresholds, worst = batch.thresholds.astype(dtype), batch.worst_case.astype(dtype)
+    thresholds = scores.values.astype(dtype)
+    worst = shared_worst_case(scores, pool.axis_name).astype(dtype)
+    used = (
+        state.inv_temp
+        if pool.groups is None
+        else state.inv_temp[with_rank(pool.groups, thresholds.ndim)]
+    )
     if above:
-        covers = state.inv_temp <= thresholds
+        covers = used <= thresholds
     else:
-        # Two programs may round the worst case differently. A miss there would wind θ up for ever.
-        slack = max(noise(dtype), noise(batch.thresholds.dtype))
-        covers = (state.inv_temp >= thresholds) | (state.inv_temp >= worst * (1 - slack))
-    size, hits = count(batch.counted), count(batch.counted & covers)
-    share = hits.astype(dtype) / size.astype(dtype)
-    # Counting only real misses would wind θ down without limit on thresholds that every λ covers.
-    miss = jnp.where(state.level < 0, 1, (size - hits).astype(dtype) / size.astype(dtype))
+        # Two programs may round the worst case differently. A miss there would raise θ for ever.
+        slack = max(noise(dtype), noise(scores.values.dtype))
+        covers = (used >= thresholds) | (used >= worst * (1 - slack))
+    sample = Sample(pool, scores.counted)
+    share = sample.share(covers, dtype)
+    # If every λ covers the instances, counting only real misses would lower θ without limit.
+    miss = jnp.where(state.level < 0, 1, sample.share(~covers, dtype))
 
     level = total(Sum(state.level, state.level_residual), (rate * (miss - alpha))[None])
     covered = total(Sum(state.covered, state.covered_residual), share[None])
-    scale = _follow(state.scale, batch, rate) if rule.scale is None else state.scale
+    scale = state.scale
+    if rule.scale is None:
+        scale = _follow(scale, thresholds, scores.counted, pool, rate)
     worst = jnp.maximum(state.worst_case, worst)
     moved = TrackerState(
         _inv_temp(level.value, scale, worst, above),
@@ -279,10 +304,11 @@ def _update(rule: Tracker, batch: Batch, state: TrackerState) -> tuple[Array, Tr
         scale,
         worst,
         *covered,
-        increment(state.num_steps, size > 0),
+        increment(state.num_steps, ~jnp.isnan(share)),
         state.num_rejected,
     )
-    bad = jnp.any(jnp.isnan(thresholds)) | jnp.isnan(worst + state.inv_temp) | _is_bad(rule)
-    state = choose((size > 0) & ~bad, moved, state)
+    bad = sample.any(jnp.isnan(thresholds)) | ~sample.is_valid | _is_bad(rule)
+    bad |= jnp.isnan(worst + state.inv_temp)
+    state = choose(~jnp.isnan(share) & ~bad, moved, state)
     state = state._replace(num_rejected=increment(state.num_rejected, bad))
     return jnp.where(bad, jnp.nan, share), state

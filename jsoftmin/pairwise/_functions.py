@@ -1,5 +1,6 @@
 """The core's functions of costs, composed over the blocks of a lazy matrix."""
 
+import dataclasses
 import functools
 from fractions import Fraction
 from typing import Any
@@ -10,16 +11,19 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin import _checks
-from jsoftmin._calibration import Calibration, conclude, judge, share_covered
-from jsoftmin._candidates import Candidates, Tile
-from jsoftmin._checks import Values
-from jsoftmin._gibbs import relax
-from jsoftmin._goal import Goal, check_goal
-from jsoftmin._rules import Rule, check_pool, check_rule, quantile
-from jsoftmin._sample import counted_instances
-from jsoftmin._selection import AxisName
-from jsoftmin._threshold import as_root, solve_batch
+from jsoftmin._backend.mesh import AxisName
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.conclude import Calibration, conclude
+from jsoftmin._calibrate.coverage import MEASURES_ONLY, measure, share_covered
+from jsoftmin._calibrate.scores import Scores, refuse_bad_costs, thresholds_and_counted
+from jsoftmin._quantile.pool import Pool, check_pool
+from jsoftmin._quantile.rule import Rule, check_rule
+from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.gibbs import relax
+from jsoftmin._threshold.goal import Goal, check_goal
+from jsoftmin._threshold.implicit import as_root
+from jsoftmin._threshold.threshold import PER_INSTANCE
 from jsoftmin.pairwise._matrix import Matrix, PairFunction, check_matrix, in_two_passes
 
 
@@ -65,6 +69,7 @@ def pairwise_softmin(
     return _softmin(matrix, matrix.outline.check_inv_temp(inv_temp), bool(normalize))
 
 
+@checks.refuses(**PER_INSTANCE)
 def threshold(
     cost_fn: PairFunction,
     x: Any,
@@ -135,11 +140,12 @@ def calibrate(
     goal = check_goal(matrix.outline, tol, rtol, criterion, normalize)
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
     result, roots = _calibrate(matrix, goal, check_rule(matrix.shape[:1], alpha, *options))
-    if not _checks.is_traced(result.inv_temp) and np.isnan(result.inv_temp).any():
-        _name_bad_pair(matrix, roots)
+    if checks.has_known_nan(result.inv_temp):
+        _refuse_bad_pair(matrix, roots)
     return result
 
 
+@checks.refuses(confidence=MEASURES_ONLY)
 def coverage(
     cost_fn: PairFunction,
     x: Any,
@@ -153,6 +159,9 @@ def coverage(
     maximize: bool = False,
     criterion: str = "error",
     normalize: bool = True,
+    groups: Values | None = None,
+    num_groups: int | None = None,
+    sample_weight: Values | None = None,
     axis_name: AxisName = None,
 ) -> Array:
     """`jsoftmin.coverage`: the share of the rows whose error at `inv_temp` is at most `tol`.
@@ -167,9 +176,9 @@ def coverage(
       0.5
     """
     matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
-    axis_name = check_pool(matrix.shape[:1], axis_name)
+    pool = check_pool(matrix.shape[:1], groups, num_groups, sample_weight, axis_name)
     goal = check_goal(matrix.outline, tol, rtol, criterion, normalize)
-    return _coverage(matrix, matrix.outline.check_inv_temp(inv_temp), goal, axis_name)
+    return _coverage(matrix, matrix.outline.check_inv_temp(inv_temp), goal, pool)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -186,12 +195,8 @@ def _softmin(matrix: Matrix, inv_temp: Array, normalize: bool) -> Array:
     return value.astype(matrix.dtype)
 
 
-def _solve(block: Candidates, goal: Goal) -> Array:
-    return solve_batch(goal.criterion, block, goal.tolerance(block))
-
-
 def _as_root(block: Candidates, goal: Goal, roots: Array) -> Array:
-    return as_root(goal.criterion, block, goal.tolerance(block), roots[:, None])
+    return as_root(goal.criterion.value, block, goal.tolerance(block), roots[:, None])
 
 
 @jax.jit
@@ -201,47 +206,45 @@ def _threshold(matrix: Matrix, goal: Goal) -> Array:
         lambda matrix, goal, roots: matrix.map_with_derivatives(_as_root, goal, roots),
         matrix,
         goal,
-        matrix.map(_solve, goal),
+        matrix.map(lambda block, goal: thresholds_and_counted(block, goal)[0], goal),
     )
 
 
 @jax.jit
 def _calibrate(matrix: Matrix, goal: Goal, rule: Rule) -> tuple[Calibration, Array]:
-    as_score = goal.criterion.as_score
-    roots, counted = matrix.map(lambda b, goal: (_solve(b, goal), counted_instances(b)), goal)
-    counted |= jnp.isnan(roots)
+    roots, counted = matrix.map(thresholds_and_counted, goal)
+    scores = Scores(roots, counted, goal.worst_case(matrix.outline), goal.criterion.limits_above)
 
-    def selected(matrix: Matrix, goal: Goal, roots: Array, counted: Array, rule: Rule) -> Array:
-        values, backward = jax.vjp(
-            lambda scores: quantile(scores, counted, rule).value, lax.stop_gradient(as_score(roots))
-        )
-        chosen = lax.stop_gradient(backward(jnp.ones_like(values))[0]) != 0
-        return matrix.map_with_derivatives(_as_root, goal, roots, only=(chosen, values.size))
+    def differentiable_where_selected(matrix: Matrix, goal: Goal, *fixed: Any) -> Array:
+        scores, rule = lax.stop_gradient(fixed)
 
-    moving = roots
+        def selected(values: Array) -> Array:
+            return conclude(dataclasses.replace(scores, values=values), rule).inv_temp
+
+        found, backward = jax.vjp(selected, scores.values)
+        only = backward(jnp.ones_like(found))[0] != 0, found.size
+        return matrix.map_with_derivatives(_as_root, goal, scores.values, only=only)
+
     if matrix.shape[0] != 0:
-        arguments = matrix, goal, roots, counted, lax.stop_gradient(rule)
-        moving = in_two_passes(lambda matrix, goal, roots, *_: roots, selected, *arguments)
-    found, worst = quantile(as_score(moving), counted, rule), goal.worst_case(matrix.outline)
-    return conclude(goal.criterion, found, worst, rule.axis_name), roots
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _coverage(matrix: Matrix, inv_temp: Array, goal: Goal, axis_name: AxisName) -> Array:
-    return share_covered(goal.criterion, *matrix.map(judge, inv_temp, goal), axis_name)
-
-
-def _name_bad_pair(matrix: Matrix, roots: Array) -> None:
-    """Raises if the first instance with no threshold has a cost of NaN or −inf."""
-    if any(map(_checks.is_traced, jax.tree.leaves((matrix, roots)))):
-        return
-    matrix = jax.device_get(matrix)
-    i = int(np.isnan(roots).argmax())
-    row = matrix.row(i)
-    bad = np.asarray(Tile(row).if_present(~(row.signed(row.costs) > -jnp.inf), False))[0]
-    if bad.any():
-        j, worst = int(bad.argmax()), -np.inf if matrix.maximize else np.inf
-        raise ValueError(
-            f"cost_fn(x[{i}], y[{j}]) is {row.costs[0, j]}. Mask the pair with `where`, or return "
-            f"{worst} for a candidate that must never be chosen."
+        values = in_two_passes(
+            lambda matrix, goal, scores, rule: scores.values,
+            differentiable_where_selected,
+            matrix,
+            goal,
+            *lax.stop_gradient((scores, rule)),
         )
+        scores = dataclasses.replace(scores, values=values)
+    return conclude(scores, rule), roots
+
+
+@jax.jit
+def _coverage(matrix: Matrix, inv_temp: Array, goal: Goal, pool: Pool) -> Array:
+    return share_covered(goal.criterion, *matrix.map(measure, inv_temp, goal), pool)
+
+
+def _refuse_bad_pair(matrix: Matrix, roots: Array) -> None:
+    """Raises if the first instance with no threshold has a cost of NaN or −inf."""
+    if not any(map(checks.is_traced, jax.tree.leaves((matrix, roots)))):
+        i = int(np.isnan(roots).argmax())
+        row = jax.device_get(matrix).row(i)
+        refuse_bad_costs(row, lambda value, _, j: f"cost_fn(x[{i}], y[{j}]) is {value}")

@@ -10,32 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments, check_weights
-from jsoftmin._autodiff import evaluated_by
-from jsoftmin._candidates import Candidates, with_rank
-from jsoftmin._checks import Values, varying_axes
-from jsoftmin._schedule import per_platform
-from jsoftmin.pairwise._blocks import (
-    anywhere,
+from jsoftmin._backend.barriers import computed_once
+from jsoftmin._backend.blocks import (
+    FUSED_NUMBERS,
     for_each_row,
     in_blocks,
+    is_worth_guarding,
     on_shards,
     only_at,
-    stored,
-    varying_along,
+    with_block_size,
 )
-from jsoftmin.pairwise._program import Footprint, Program, trace
-from jsoftmin.pairwise._unrolling import split
+from jsoftmin._backend.mesh import varying_along, varying_axes
+from jsoftmin._backend.pair_program import Program, trace
+from jsoftmin._backend.unrolling import split
+from jsoftmin._base import checks
+from jsoftmin._base.arrays import with_rank
+from jsoftmin._base.autodiff import evaluated_by
+from jsoftmin._base.checks import Values
+from jsoftmin._softmin.arguments import Arguments, check_weights
+from jsoftmin._softmin.candidates import Candidates
 
 T = TypeVar("T")
 PairFunction: TypeAlias = Callable[[Any, Any], Any]
 
-# The pairs in a block: on a CPU, and on an accelerator or a mesh. A derivative holds several
-# arrays of that size where a value holds one, and on a CPU they must stay in cache together.
-_VALUE_PAIRS = 2**21, 2**24
-_DERIVATIVE_PAIRS = 2**19, 2**23
-_FUSED_NUMBERS = 16  # A cost with more intermediate numbers than this gets smaller blocks.
 
 in_two_passes = functools.partial(evaluated_by, recompute=True)
 
@@ -126,7 +123,9 @@ class Matrix:
             x, weights, where, per_instance = rows
             y, cost, where_fn = shared
             block = self._block(x, y, weights, where, cost, where_fn, differentiable)
-            return jax.tree.map(lambda result: result[:, 0], kernel(block, *per_instance))
+            return jax.tree.map(
+                lambda result: result.reshape(result.shape[0]), kernel(block, *per_instance)
+            )
 
         def on_shard(size: int, all_rows: Any, shared: Any) -> Any:
             (rows, chosen), (y, *functions) = all_rows, shared
@@ -142,15 +141,9 @@ class Matrix:
         def run(size: int) -> Any:
             return on_shards(functools.partial(on_shard, size), rows, shared)
 
-        functions = [f for f in (self.cost, self.where_fn) if f is not None]
-        small, large = (
-            min(_block_rows(pairs, f.program.footprint, self.shape[1]) for f in functions)
-            for pairs in (_DERIVATIVE_PAIRS if differentiable else _VALUE_PAIRS)
-        )
-        count = most or self.shape[0]
-        if small == large or (isinstance(count, int) and count <= small):
-            return run(small)
-        return per_platform((rows, shared), cpu=lambda: run(small), default=lambda: run(large))
+        footprints = [f.program.footprint for f in (self.cost, self.where_fn) if f is not None]
+        shape = most or self.shape[0], self.shape[1]
+        return with_block_size(run, (rows, shared), shape, footprints, differentiable)
 
     def _block(
         self,
@@ -164,7 +157,7 @@ class Matrix:
     ) -> Candidates:
         if where_fn is not None:
             where = lax.stop_gradient(where_fn).table(*lax.stop_gradient((x, y)))
-        costs = stored(lambda: _Function.table(*lax.stop_gradient((cost, x, y))))
+        costs = computed_once(lambda: _Function.table(*lax.stop_gradient((cost, x, y))))
         if differentiable and self.shape[0] != 0 and jnp.issubdtype(costs.dtype, jnp.floating):
             costs = self._with_derivatives(costs, (cost, x, y), lax.stop_gradient(weights), where)
         return Arguments(costs.astype(self.dtype), weights, where, 1, self.maximize).candidates()
@@ -181,7 +174,7 @@ class Matrix:
         def plain(inputs: Any, *_: Any) -> Array:
             cost, x, y = inputs
             footprint = cost.program.footprint
-            if footprint.y > max(footprint.pair, _FUSED_NUMBERS):  # The rows share work on y.
+            if footprint.y > max(footprint.pair, FUSED_NUMBERS):  # The rows share work on y.
                 return cost.table(x, y)
             return cost.table(x, jax.tree.map(lambda a: for_each_row(a, count), y), 0)
 
@@ -199,12 +192,10 @@ class Matrix:
             branches = [jax.checkpoint(f, prevent_cse=False) for f in (plain, guarded)]
             return lax.switch(needs_guard.astype(jnp.int32), branches, *arguments)
 
-        has_dead = ~jnp.isfinite(jnp.sum(costs, 1, _checks.working_dtype(costs.dtype)))
+        has_unchosen = ~jnp.isfinite(jnp.sum(costs, 1, checks.working_dtype(costs.dtype)))
         if where is not None:
-            has_dead |= ~(jnp.any if self._masks_columns else jnp.all)(where, 1)
-        needs_guard = found = anywhere(has_dead)
-        if self.cost.program.footprint.y <= _FUSED_NUMBERS:  # On an accelerator it beats a branch.
-            needs_guard = lax.platform_dependent(cpu=lambda: found, default=lambda: jnp.array(True))
+            has_unchosen |= ~(jnp.any if self._masks_columns else jnp.all)(where, 1)
+        needs_guard = is_worth_guarding(has_unchosen, self.cost.program.footprint)
         return in_two_passes(lambda x, *_: x, formula, costs, needs_guard, inputs, weights, where)
 
 
@@ -225,7 +216,7 @@ def check_matrix(
     matrix = _traced(cost_fn, where_fn, x, y, bool(maximize), _all_axes((x, y, weights, where)))
     if matrix.shape[1] == 0:
         raise ValueError("y has no candidates. Give at least one; it may be masked with `where`.")
-    mask = _checks.check_mask(where, matrix.shape, "the cost matrix")
+    mask = checks.check_mask(where, matrix.shape, "the cost matrix")
     prior = check_weights(weights, matrix.outline.costs, 1, mask, normalize)
     return dataclasses.replace(matrix, weights=prior, where=mask)
 
@@ -254,7 +245,7 @@ def _traced(
 
 
 def _all_axes(tree: Any) -> frozenset[Any]:
-    return frozenset().union(*map(varying_axes, filter(_checks.is_traced, jax.tree.leaves(tree))))
+    return frozenset().union(*map(varying_axes, filter(checks.is_traced, jax.tree.leaves(tree))))
 
 
 def _check_points(name: str, points: Any) -> Any:
@@ -272,18 +263,10 @@ def _check_points(name: str, points: Any) -> Any:
             return leaf
         leaf = np.asanyarray(leaf)
         if isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.kind in "fO":
-            return _checks.as_floats(name, leaf)
+            return checks.as_floats(name, leaf)
         return jnp.asarray(leaf)
 
     return jax.tree.map(convert, points)
-
-
-def _block_rows(pairs: int, footprint: Footprint, length: int) -> int:
-    """The rows in a block of about this many pairs."""
-    length = length if isinstance(length, int) else 2**14  # It is symbolic under some exports.
-    per_row = length * max(footprint.pair, _FUSED_NUMBERS) + footprint.x
-    # Every block repeats the work on y alone, so it may as well be as large as that work.
-    return max(1, (pairs * _FUSED_NUMBERS) // per_row, footprint.y // max(footprint.pair, 4))
 
 
 def _select(keep: Array, leaf: Array, other: Array) -> Array:
@@ -321,6 +304,6 @@ def _live_costs(cost: _Function, x: Any, y: Any, live: Array) -> Array:
         return jnp.where(live, costs, 0)
 
     footprint = cost.program.footprint
-    before, after = (max(n, _FUSED_NUMBERS) for n in (footprint.pair, footprint.pair + footprint.y))
+    before, after = (max(n, FUSED_NUMBERS) for n in (footprint.pair, footprint.pair + footprint.y))
     size = max(1, len(live) * before // after) if isinstance(live.shape[0], int) else 1
     return in_blocks(on_block, (live, partners, x), (cost, y, jnp.any(has_live)), size)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._candidates import Candidates, Tile
-from jsoftmin._checks import Values
-from jsoftmin._gibbs import relax
-from jsoftmin._solver import noise
+from jsoftmin._base.checks import Values
+from jsoftmin._base.margins import noise
+from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.gibbs import relax
 from jsoftmin.rl._mdp import MDP, check_mdp, check_values, expect, look_ahead, with_policy
 
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments, check_arguments
-from jsoftmin._candidates import Candidates, Tile
-from jsoftmin._checks import Values
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.candidates import Candidates, Tile
 
 
 @jax.tree_util.register_dataclass
@@ -65,18 +65,16 @@ def make_mdp(
       >>> print(f"{rl.value_iteration(cycle, 1.0).values[0]:.3f}")
       4.000
     """
-    costs = _checks.as_floats("costs", costs)
+    costs = checks.as_floats("costs", costs)
     if costs.ndim != 2 or 0 in costs.shape:
         raise ValueError(
             f"costs must have shape (states, actions), with one of each or more, got {costs.shape}."
             " Use jax.vmap for a batch of processes."
         )
     given = check_arguments(costs, -1, weights, where, maximize, keep_level=True)
-    transitions = _checks.as_floats("transitions", transitions)
+    transitions = checks.as_floats("transitions", transitions)
     successors = _check_shapes(costs.shape, transitions.shape, next_states)
-    gamma = _checks.as_floats("discount", discount)
-    if gamma.ndim:
-        raise ValueError(f"discount must be a scalar, got shape {gamma.shape}. Use jax.vmap.")
+    gamma = checks.as_floats("discount", checks.as_scalar("discount", discount))
     mdp, findings = _assemble(given, transitions, gamma, successors)
     rules = [
         ("costs", f"finite or {'-' if maximize else '+'}inf, unless masked with `where`"),
@@ -86,8 +84,8 @@ def make_mdp(
         ("discount", f"at least 0 and, in {mdp.costs.dtype}, below 1"),
     ]
     for (name, rule), (values, valid) in zip(rules, findings, strict=True):
-        if not _checks.is_traced(valid):
-            _checks.require(name, np.asarray(values), np.asarray(valid), rule)
+        if not checks.is_traced(valid):
+            checks.require(name, np.asarray(values), np.asarray(valid), rule)
     return mdp
 
 
@@ -143,7 +141,7 @@ def _check_shapes(
                 f"{(*shape, shape[0])}. For the sparse form, pass next_states too."
             )
         return None
-    successors = _checks.as_real("next_states", next_states)
+    successors = checks.as_real("next_states", next_states)
     if successors.dtype.kind not in "iu":
         raise TypeError(f"next_states must hold integers, got {successors.dtype}. Convert it.")
     if successors.shape != transitions or transitions[:-1] != shape or 0 in transitions:
@@ -201,29 +199,29 @@ def check_mdp(mdp: MDP) -> None:
 
 def check_values(mdp: MDP, name: str, values: Values) -> Array:
     """Checks one value for each state."""
-    array = _checks.as_floats(name, values).astype(mdp.costs.dtype)
+    array = checks.as_floats(name, values).astype(mdp.costs.dtype)
     if array.shape != mdp.costs.shape[:1]:
         raise ValueError(f"{name} has shape {array.shape}. Give one a state, {len(mdp.costs)}.")
-    if not _checks.is_traced(array):
+    if not checks.is_traced(array):
         known = np.asarray(array)
         valid = (-known if mdp.maximize else known) > -np.inf
-        _checks.require(name, known, valid, f"finite or {'-' if mdp.maximize else '+'}inf")
+        checks.require(name, known, valid, f"finite or {'-' if mdp.maximize else '+'}inf")
     return array
 
 
 def with_policy(mdp: MDP, policy: Values) -> MDP:
     """The process with `policy` as its prior, whose backup at λ = 0 is that policy's."""
-    array = _checks.as_floats("policy", policy).astype(mdp.costs.dtype)
+    array = checks.as_floats("policy", policy).astype(mdp.costs.dtype)
     if array.shape != mdp.costs.shape:
         raise ValueError(
             f"policy has shape {array.shape}. Give a probability for each state and action, "
             f"{mdp.costs.shape}; jax.nn.one_hot converts a deterministic policy."
         )
-    if not (_checks.is_traced(array) or _checks.is_traced(mdp.where)):
+    if not (checks.is_traced(array) or checks.is_traced(mdp.where)):
         known = np.asarray(array)
         valid = (known >= 0) & (known < np.inf)
         valid |= False if mdp.where is None else ~np.asarray(mdp.where)
-        _checks.require("policy", known, valid, "finite and non-negative")
+        checks.require("policy", known, valid, "finite and non-negative")
     return dataclasses.replace(mdp, weights=array)
 
 

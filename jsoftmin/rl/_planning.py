@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsoftmin import _checks
-from jsoftmin._arguments import Arguments
-from jsoftmin._autodiff import keep_rule, partial_jvp
-from jsoftmin._checks import Values
-from jsoftmin._gibbs import relax
-from jsoftmin._partition import Relaxation
+from jsoftmin._base import checks
+from jsoftmin._base.autodiff import keep_rule, partial_jvp
+from jsoftmin._base.checks import Values
+from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._softmin.gibbs import relax
+from jsoftmin._softmin.partition import Relaxation
 from jsoftmin.rl._fixed_point import accumulate, distance, iterate
 from jsoftmin.rl._mdp import MDP, check_mdp, check_values, expect, look_ahead, with_policy
 
@@ -95,12 +95,12 @@ def policy_values(mdp: MDP, policy: Values) -> Array:
 def _check_max_steps(max_steps: int | Array | None) -> Any:
     if max_steps is None:
         return None
-    steps = _checks.as_real("max_steps", max_steps)
+    steps = checks.as_real("max_steps", max_steps)
     if steps.ndim or steps.dtype.kind not in "iu":
         raise TypeError(f"max_steps must be one integer or None, got {max_steps!r}.")
-    if _checks.is_traced(steps):
+    if checks.is_traced(steps):
         return steps
-    _checks.require("max_steps", np.asarray(steps), np.asarray(steps) >= 0, "at least 0")
+    checks.require("max_steps", np.asarray(steps), np.asarray(steps) >= 0, "at least 0")
     return np.int32(min(int(steps), 2**31 - 1))
 
 

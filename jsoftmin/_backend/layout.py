@@ -1,0 +1,117 @@
+"""The verbs that a formula uses on its rows. Each schedule may carry them out in its own way.
+
+A *kernel* is a function ``kernel(layout, *rows)``. Its arguments are pytrees of arrays of one
+rank that broadcast to the shape of the first leaf. It returns one value a row, with the reduced
+axis kept, or one value an element. It treats rows independently, and is never differentiated.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsoftmin._base.arrays import horner
+
+T = TypeVar("T")
+
+
+class Work(NamedTuple):
+    """What a kernel does, from which its schedule follows. It affects only the speed.
+
+    Attributes:
+      has_temporaries: False if it is a chain of arithmetic into one row sum at a time.
+      output_is_elementwise: Whether it returns an array as large as its input.
+      branches: Whether it calls `Layout.only_if` or selects between large arrays.
+      loops: Whether it iterates, and returns the result of `Layout.finish_rows` with its sign.
+      is_masked: Whether it first writes over the entries that a mask or prior leaves out.
+    """
+
+    has_temporaries: bool = True
+    output_is_elementwise: bool = False
+    branches: bool = True
+    loops: bool = False
+    is_masked: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The verbs as an accelerator or a mesh takes them: all rows at once, with no branch.
+
+    Attributes:
+      axis: The axis to reduce. Every reduction keeps it, with length 1.
+    """
+
+    axis: int = -1
+
+    def min(self, x: Array) -> Array:
+        """Row minimum. It may skip a NaN."""
+        return x.min(self.axis, keepdims=True)
+
+    def max(self, x: Array) -> Array:
+        """Row maximum. It may skip a NaN."""
+        return x.max(self.axis, keepdims=True)
+
+    def sum(self, x: Array) -> Array:
+        """Row sum."""
+        return jnp.sum(x, self.axis, keepdims=True)
+
+    def dot(self, finite: Array, x: Array) -> Array:
+        """Row sum of a product."""
+        return self.sum(finite * x)
+
+    def difference(self, a: Array, b: Array) -> Array:
+        """a − b, and exactly 0 where they are equal."""
+        # XLA may recompute a fused producer with FMA, and so round the same number in two ways.
+        return jnp.where(a == b, 0, a - b)
+
+    def expm1(self, u: Array) -> Array:
+        """exp(u) − 1, for u ≤ 0."""
+        if u.dtype != jnp.float32:
+            return jnp.expm1(u)
+        # A pass that sums both exp and expm1 stays bound by memory only if they share the exp.
+        series = horner([1 / math.factorial(k) for k in range(1, 8)], u)
+        return jnp.where(u > -0.4, u * series, jnp.exp(u) - 1)
+
+    def first_attempt(self, quick: Callable[[], Array], careful: Callable[[], Array]) -> Array:
+        """Either form of a value, in a pass whose failures an `only_if` will compute carefully."""
+        return careful()  # Both passes always run here, so they may as well share it.
+
+    def only_if(
+        self,
+        needed: Array,
+        kernel: Callable[..., T],
+        otherwise: Callable[..., T] | None,
+        rows: Any,
+        work: Work,
+    ) -> T:
+        """Runs a kernel. If no row needs it, the result may be that of `otherwise`, or zeros."""
+        return kernel(self, *rows)
+
+    def keeps_looping(self, is_unfinished: Array) -> Array:
+        """Whether to take another step, given 1 for each unfinished row and 0 for the others."""
+        return jnp.sum(is_unfinished) > 0
+
+    def finish_rows(self, found: Array, is_unfinished: Array, finish: Callable[[], Array]) -> Array:
+        """The non-negative result of a loop. `finish` completes the rows that it left."""
+        return finish()
+
+
+class UnrolledLayout(Layout):
+    """Reduces short rows column by column, which fuses a whole kernel on an accelerator."""
+
+    def min(self, x: Array) -> Array:
+        return self._fold(jnp.minimum, x)
+
+    def max(self, x: Array) -> Array:
+        return self._fold(jnp.maximum, x)
+
+    def sum(self, x: Array) -> Array:
+        return self._fold(jnp.add, x)
+
+    def _fold(self, combine: Callable[[Array, Array], Array], x: Array) -> Array:
+        columns = (lax.index_in_dim(x, i, self.axis) for i in range(x.shape[self.axis]))
+        return functools.reduce(combine, columns)

@@ -1,0 +1,1 @@
+"""Argument checks and arithmetic that every other folder uses."""

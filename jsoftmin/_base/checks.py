@@ -1,0 +1,173 @@
+"""Turns arguments into arrays, and refuses the concrete ones that make no sense."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Values: TypeAlias = ArrayLike | Sequence[Any]
+
+INV_TEMP_RULE = "at least 0 (it is 1/temperature)"
+
+
+def is_traced(x: Any) -> bool:
+    """Whether the value of `x` is unknown until the computation runs."""
+    return isinstance(x, jax.core.Tracer)
+
+
+def has_known_nan(x: Any) -> bool:
+    """Whether `x` is concrete and holds a NaN."""
+    return not is_traced(x) and bool(np.isnan(x).any())
+
+
+def as_real(name: str, value: Values) -> Any:
+    """`value` as a JAX or NumPy array of real numbers."""
+    array: Any = value
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array. Pass its .data, and its ~mask as `where`.")
+    if isinstance(value, tuple) and hasattr(value, "inv_temp"):
+        raise TypeError(f"{name} is a whole {type(value).__name__}. Pass its .inv_temp.")
+    if not isinstance(value, jax.Array):
+        try:
+            traced = any(map(is_traced, jax.tree.leaves(value)))
+            array = jnp.asarray(value) if traced else np.asarray(value)
+        except ValueError as error:
+            raise ValueError(
+                f"{name} must be rectangular. Pad the short rows and mask the padding with `where`."
+            ) from error
+    if not (array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)):
+        got = _brief(value)
+        if hasattr(value, "select_dtypes"):
+            got = 'a DataFrame. Pass its .select_dtypes("number").to_numpy(float)'
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}: {got}.")
+    return array
+
+
+def as_floats(name: str, value: Values) -> Array:
+    """`value` as a floating-point JAX array. Integers take JAX's default float type."""
+    array = as_real(name, value)
+    if isinstance(array, jax.Array):
+        return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+    dtype = float_type(array.dtype)
+    try:
+        with np.errstate(over="raise"):
+            return jax.device_put(array.astype(dtype, copy=False))
+    except FloatingPointError:
+        raise ValueError(
+            f"{name} holds finite values too large for {dtype}. Rescale them or enable float64."
+        ) from None
+
+
+def float_type(dtype: np.dtype) -> np.dtype:
+    """The type that `as_floats` gives to a NumPy array of this one."""
+    floating = dtype.kind == "f" or jnp.issubdtype(dtype, jnp.floating)
+    return jax.dtypes.canonicalize_dtype(dtype.type if floating and dtype.itemsize <= 8 else float)
+
+
+def working_dtype(dtype: DTypeLike) -> np.dtype:
+    """The type to compute in: float32, unless the input is float64."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def least_tol(dtype: DTypeLike) -> float:
+    """The smallest tolerance, which keeps log(1/w_min)/tol finite."""
+    return float(np.finfo(working_dtype(dtype)).tiny) * 128
+
+
+def check_broadcasts(name: str, shape: tuple[int, ...], to: tuple[int, ...], what: str) -> None:
+    """Refuses a shape that does not broadcast to `to`, which the message calls `what`."""
+    fits = all(n in (1, m) for n, m in zip(shape[::-1], to[::-1], strict=False))
+    if len(shape) > len(to) or not fits:
+        raise ValueError(
+            f"{name} has shape {shape}, which does not broadcast to {what}, {to}. Reshape it, "
+            "or use jax.vmap to try several values."
+        )
+
+
+def check_mask(where: Values | None, shape: tuple[int, ...], of: str) -> Array | None:
+    """The `where` argument as a Boolean array that broadcasts to `shape`."""
+    if where is None:
+        return None
+    mask = as_real("where", where)
+    if mask.dtype != bool:
+        raise TypeError(f"where must be Boolean, got {mask.dtype}. Compare it, as in `where != 0`.")
+    check_broadcasts("where", mask.shape, shape, f"the shape of {of}")
+    return mask
+
+
+def require(name: str, values: np.ndarray, valid: np.ndarray, rule: str) -> None:
+    """Names the first of the concrete `values` that is not `valid`."""
+    if not valid.all():
+        index = np.unravel_index(np.argmin(valid), valid.shape)
+        value = np.broadcast_to(values, valid.shape)[index]
+        place = f" at index {[int(i) for i in index]}" if index else ""
+        raise ValueError(f"{name} must be {rule}, got {value}{place}.")
+
+
+def require_if_concrete(name: str, array: Any, allows: Callable[[Any], Any], rule: str) -> None:
+    """`require`, unless the array is traced. A bad traced value must give NaN instead."""
+    if not is_traced(array):
+        known = np.asarray(array)
+        known = known if known.dtype.kind in "biu" else known.astype(np.float64)
+        require(name, known, np.asarray(allows(known)), rule)
+
+
+def as_scalar(name: str, value: Any, advice: str = "Use jax.vmap to try several values.") -> Any:
+    """`value` as a real array with no axes."""
+    array = as_real(name, value)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}. {advice}")
+    return array
+
+
+def static_integer(name: str, value: Any, least: float = -np.inf) -> int:
+    """An integer that sets a shape or an axis, and so cannot be traced."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a static integer, got {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}.")
+    return number
+
+
+def as_example(like: Values, counted: str) -> Any:
+    """The `like` of an `init`: an example of one step's input, or just the length of a 1-D one."""
+    array = as_real("like", like)
+    if array.ndim:
+        return array
+    if is_traced(array) or array.dtype.kind not in "iu" or array < 1:
+        raise ValueError(
+            f"like must be a static number of {counted}, 1 or more, got {like}. "
+            "Or give an array in the shape of one step's input."
+        )
+    return np.zeros(int(array))
+
+
+def refuses(**reasons: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Says why a function lacks a keyword that its siblings take."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+            for name in kwargs.keys() & reasons.keys():
+                owner = function.__qualname__.removesuffix(".__init__")
+                raise TypeError(f"{owner} takes no {name}: {reasons[name]}.")
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate
+
+
+def _brief(value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 60 else text[:57] + "..."

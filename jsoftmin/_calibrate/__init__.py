@@ -1,0 +1,1 @@
+"""A calibration is a quantile of thresholds: a source yields scores, and `conclude` ranks them."""

@@ -1,0 +1,61 @@
+"""What the criteria share that have no units, and need λ to be small enough.
+
+Each is a divergence from the weights at λ = 0, which grows as λ² at first and then levels off at a
+ceiling. The solver looks for the least temperature 1/λ that keeps it within a budget.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jsoftmin._criteria.criterion import Search
+from jsoftmin._softmin.candidates import Masses, Tile
+
+
+def straightened(divergence: Array, ceiling: Array) -> Array:
+    """Undoes the levelling off, so that secant steps in log λ are nearly linear."""
+    return -jnp.log1p(-divergence / ceiling)
+
+
+def temperature_search(
+    measure: Callable[[Array], tuple[Array, Array]],
+    goal: Array,
+    ceiling: Array,
+    spread: Array,
+    always_met: Array,
+) -> Search:
+    """The search for 1/λ.
+
+    Args:
+      measure: Maps λ to the residual of a `Search`, and the `straightened` divergence.
+      goal: The `straightened` budget. If it is 0 or less, no λ > 0 will do.
+      ceiling: The divergence at λ = inf.
+      spread: The mean excess of the finite costs, which sets the first try; NaN for bad input.
+      always_met: Whether λ = inf will do.
+    """
+
+    def probe(temperature: Array) -> tuple[Array, Array]:
+        residual, reached = measure(1 / temperature)
+        # The first step assumes a power of λ between 2 (for small λ) and 1 (for large).
+        return residual, 0.6 * jnp.log(goal / reached)
+
+    info = jnp.finfo(goal.dtype)
+    hottest = jnp.full_like(goal, info.max)  # Its λ counts as 0. No other is safe for every gap.
+    start = spread / (2 * jnp.sqrt(goal * ceiling) + goal)
+    known = jnp.where(always_met, 0, jnp.where(goal <= 0, jnp.inf, -jnp.ones_like(goal)))
+    known = jnp.where(jnp.isnan(spread), jnp.nan, known)
+    return Search(probe, hottest, known, jnp.clip(start, 8 * info.tiny, hottest))
+
+
+def tile_search(
+    tile: Tile,
+    masses: Masses,
+    measure: Callable[[Array], tuple[Array, Array]],
+    goal: Array,
+    always_met: Array,
+) -> Search:
+    """`temperature_search` for each row of a tile, whose ceiling is log(1/W₀)."""
+    spread = jnp.where(tile.is_invalid(masses.mean), jnp.nan, masses.mean)
+    goal, always_met = jnp.where(tile.is_empty(), 0, goal), always_met & ~tile.is_empty()
+    return temperature_search(measure, goal, masses.log_inverse_tie_share, spread, always_met)

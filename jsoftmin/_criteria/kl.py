@@ -1,0 +1,55 @@
+"""The divergence KL(p‖w) of the Gibbs weights from the prior."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jsoftmin._base.margins import noise, tighten
+from jsoftmin._criteria._upper_limit import straightened, tile_search
+from jsoftmin._criteria.criterion import Criterion, Search
+from jsoftmin._softmin.candidates import Masses, Tile
+from jsoftmin._softmin.gibbs import SERIES_RADIUS, Gibbs, psi
+from jsoftmin._softmin.statistics import divergence
+
+# Without its series, the divergence is good to about eps/√KL.
+_SMALL_DIVERGENCE = 2.0**-8
+
+
+def _search(tile: Tile, tol: Array) -> Search:
+    """Solves Σ w·(u·exp(u) − exp(u) + 1) = τ, with u = log(p/w). No term is negative."""
+    masses, target = Masses.of(tile), tighten(tol)
+    finite, ceiling = masses.ties + masses.rest, masses.log_inverse_tie_share
+    # The plain sum also loses digits where the mass of infinite costs must be taken off it.
+    needs_series = (tol < _SMALL_DIVERGENCE) | (masses.infinite > 4 * tol * finite)
+
+    def terms(tile: Tile, inv_temp: Array, log_ratio: Array) -> tuple[Array, Array]:
+        u = jnp.maximum(log_ratio - inv_temp * tile.excess, -100)
+        t = jnp.expm1(u)
+        return u, (t * u + u) - t
+
+    def careful_sum(tile: Tile, inv_temp: Array, log_ratio: Array) -> Array:
+        u, direct = terms(tile, inv_temp, log_ratio)
+        exact = jnp.where(jnp.abs(u) < SERIES_RADIUS, u * u * psi(u), direct)
+        return tile.sum(jnp.where(tile.excess < jnp.inf, exact, 0))
+
+    def measure(inv_temp: Array) -> tuple[Array, Array]:
+        # The sum is stationary in log Z, whose rounding therefore does not matter.
+        log_ratio = jnp.log(finite / tile.sum(jnp.exp(-inv_temp * tile.excess)))
+        plain = tile.sum(terms(tile, inv_temp, log_ratio)[1]) - masses.infinite
+        careful = tile.only_if(needs_series, careful_sum, inv_temp, log_ratio)
+        used = jnp.where(needs_series, careful, plain) / finite
+        return 1 - used / target, straightened(used, ceiling)
+
+    always = ceiling * (1 + noise(tile.dtype)) <= tol
+    return tile_search(tile, masses, measure, straightened(target, ceiling), always)
+
+
+def _worst_value(nats: Array, inv_temp: Array) -> Array:
+    return jnp.where(inv_temp == 0, 0, nats)
+
+
+KL = Criterion(
+    lambda candidates, inv_temp: divergence(Gibbs(candidates.finite_only(), inv_temp)),
+    _search,
+    _worst_value,
+    limits_above=True,
+)

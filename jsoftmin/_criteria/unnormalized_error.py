@@ -1,0 +1,42 @@
+"""The error with ``normalize=False``: how far the plain log-sum-exp lies below the minimum."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jsoftmin._base.margins import tighten
+from jsoftmin._criteria._lower_limit import (
+    known_roots,
+    rounded_down,
+    worst_case_inv_temp,
+    worst_error,
+)
+from jsoftmin._criteria.criterion import Criterion, Search
+from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.gibbs import relax
+
+
+def _value(candidates: Candidates, inv_temp: Array) -> Array:
+    return relax(candidates, inv_temp, normalize=False).error
+
+
+def _search(tile: Tile, tol: Array) -> Search:
+    """Solves R = expm1(λτ), where R = Σ exp(−λδ) − 1 is summed without the minimum's own term."""
+    target = tighten(tol)
+    excess = tile.if_present(tile.excess, jnp.inf)
+    ties = tile.layout.sum((excess == 0).astype(tile.dtype)) - 1
+    rivals = jnp.where(excess == 0, jnp.inf, excess)
+    gap = jnp.where(ties > 0, 0, tile.layout.min(rivals))
+    beyond = rivals - gap  # Measured from the runner-up, so that their sum cannot underflow.
+
+    def probe(x: Array) -> tuple[Array, Array]:
+        rest, allowed = ties + tile.layout.sum(jnp.exp(-x * beyond)), jnp.expm1(x * target)
+        residual = 1 - jnp.log1p(jnp.exp(jnp.log(rest) - x * rounded_down(gap))) / (x * target)
+        # Steer by log(N/R), which is nearly linear in λ. Adding 1 keeps the ratio finite at 0.
+        reached, needed = x * gap + jnp.log(tile.total / rest), jnp.log(tile.total / allowed)
+        return residual, jnp.log((1 + reached) / (1 + needed))
+
+    known = known_roots(tile, tol, tile.layout.sum(excess), gap == jnp.inf)
+    return Search(probe, worst_case_inv_temp(tile, tol), known)
+
+
+UNNORMALIZED_ERROR = Criterion(_value, _search, worst_error)

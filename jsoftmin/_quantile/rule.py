@@ -1,0 +1,55 @@
+"""A rule says which guarantee to give: on average or with confidence, by group, or under shift."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import Array
+
+from jsoftmin._backend.mesh import AxisName
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._quantile.pool import Pool, check_pool, check_ratios
+from jsoftmin._quantile.rank import Level, check_level
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The checked arguments that choose a guarantee."""
+
+    level: Level
+    pool: Pool = dataclasses.field(default_factory=Pool)
+    test_weight: Array | None = None
+
+
+def check_rule(
+    batch_shape: tuple[int, ...],
+    alpha: Any,
+    confidence: Any = None,
+    groups: Values | None = None,
+    num_groups: int | None = None,
+    sample_weight: Values | None = None,
+    test_weight: Values | None = None,
+    axis_name: AxisName = None,
+) -> Rule:
+    """Checks the arguments that choose a guarantee, and refuses those that together give none."""
+    pool = check_pool(batch_shape, groups, num_groups, None, axis_name)
+    level = check_level(alpha, confidence)
+    if sample_weight is None and test_weight is None:
+        return Rule(level, pool)
+    if sample_weight is None or test_weight is None:
+        raise ValueError(
+            "sample_weight and test_weight go together: without the new instance's own weight the "
+            "rule under-covers. Pass that weight, or an upper bound on it."
+        )
+    if confidence is not None:
+        raise ValueError(
+            "confidence cannot be combined with sample_weight: it rests on the calibration and "
+            "test instances sharing one distribution. Drop one of them."
+        )
+    sample, test = check_ratios(sample_weight=sample_weight, test_weight=test_weight)
+    checks.check_broadcasts("sample_weight", sample.shape, batch_shape, "the batch shape")
+    if pool.num_groups is not None:
+        checks.check_broadcasts("test_weight", test.shape, (pool.num_groups,), "one for each group")
+    return Rule(level, dataclasses.replace(pool, sample_weight=sample), test)

@@ -1,0 +1,1 @@
+"""The soft-min of each instance: its value, weights, statistics and derivatives."""

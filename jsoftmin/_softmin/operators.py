@@ -1,0 +1,181 @@
+"""The soft-min, its Gibbs weights and its error."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jsoftmin._base.autodiff import keep_rule, partial_jvp
+from jsoftmin._base.checks import Values
+from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.gibbs import Gibbs, relax
+from jsoftmin._softmin.partition import uniform_weights
+
+
+def softmin(
+    costs: Values,
+    inv_temp: Values,
+    *,
+    axis: int = -1,
+    weights: Values | None = None,
+    where: Values | None = None,
+    maximize: bool = False,
+    keepdims: bool = False,
+    normalize: bool = True,
+) -> Array:
+    """The entropic soft minimum, D = −log(Σ w·exp(−λρ))/λ.
+
+    It falls from the prior mean at λ = 0 to the minimum at λ = inf.
+
+    Args:
+      costs: The costs ρ. Each slice along `axis` is one instance.
+      inv_temp: λ ≥ 0, the reciprocal of the temperature. A scalar, or one for each instance.
+      axis: The axis of the candidates.
+      weights: The prior w, non-negative and normalised here. It is 1-D along `axis`, or
+        broadcasts to `costs`. The default is uniform.
+      where: A Boolean mask that broadcasts to `costs`. A masked candidate does not exist.
+      maximize: Take the soft maximum, which mirrors every sign and infinity.
+      keepdims: Keep `axis`, with length 1.
+      normalize: If false, drop the 1/N. That plain log-sum-exp lies below the minimum.
+
+    Returns:
+      One value an instance, in the type of `costs`.
+
+    Examples:
+      >>> import jsoftmin as jsm
+      >>> print(f"{jsm.softmin([0.0, 1.0, 2.0], 2.0):.4f}")
+      0.4778
+      >>> print(jsm.softmin([0.0, 1.0, 2.0], 0.0))
+      1.0
+    """
+    given = check_arguments(costs, axis, weights, where, maximize, normalize, keep_level=True)
+    return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
+
+
+def mellowmax(
+    values: Values,
+    inv_temp: Values,
+    *,
+    axis: int = -1,
+    weights: Values | None = None,
+    where: Values | None = None,
+    keepdims: bool = False,
+    normalize: bool = True,
+) -> Array:
+    """The soft maximum log(Σ w·exp(λv))/λ: `softmin` with ``maximize=True``.
+
+    Examples:
+      >>> import jsoftmin as jsm
+      >>> print(f"{jsm.mellowmax([0.0, 1.0, 2.0], 2.0):.4f}")
+      1.5222
+    """
+    given = check_arguments(values, axis, weights, where, True, normalize, keep_level=True)
+    return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
+
+
+def gibbs_weights(
+    costs: Values,
+    inv_temp: Values,
+    *,
+    axis: int = -1,
+    weights: Values | None = None,
+    where: Values | None = None,
+    maximize: bool = False,
+) -> Array:
+    """The Gibbs distribution p ∝ w·exp(−λρ), which is also the gradient of `softmin`.
+
+    The arguments are those of `softmin`. The result has the shape and type of `costs`.
+
+    Examples:
+      >>> import jsoftmin as jsm
+      >>> print(jsm.gibbs_weights([0.0, 0.0, 5.0], float("inf"), weights=[1, 3, 4]))
+      [0.25 0.75 0.  ]
+    """
+    given = check_arguments(costs, axis, weights, where, maximize)
+    return _weights(given, given.check_inv_temp(inv_temp), False)
+
+
+def log_gibbs_weights(
+    costs: Values,
+    inv_temp: Values,
+    *,
+    axis: int = -1,
+    weights: Values | None = None,
+    where: Values | None = None,
+    maximize: bool = False,
+) -> Array:
+    """The logarithm of `gibbs_weights`, which stays accurate where the weights underflow.
+
+    Examples:
+      >>> import jsoftmin as jsm
+      >>> print(jsm.log_gibbs_weights([0.0, 1.0], 1000.0)[1])
+      -1000.0
+    """
+    given = check_arguments(costs, axis, weights, where, maximize)
+    return _weights(given, given.check_inv_temp(inv_temp), True)
+
+
+def relaxation_error(
+    costs: Values,
+    inv_temp: Values,
+    *,
+    axis: int = -1,
+    weights: Values | None = None,
+    where: Values | None = None,
+    maximize: bool = False,
+    normalize: bool = True,
+) -> Array:
+    """The error |D − min ρ| of `softmin`, computed from the excess costs so that nothing cancels.
+
+    The arguments are those of `softmin`. The result is float32 for half-precision costs.
+
+    Examples:
+      >>> import jsoftmin as jsm
+      >>> print(f"{jsm.relaxation_error([1e6, 1e6 + 1], 1000.0):.4e}")
+      6.9315e-04
+    """
+    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    return _error(given, given.check_inv_temp(inv_temp), bool(normalize))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _softmin(given: Arguments, inv_temp: Array, keepdims: bool, normalize: bool) -> Array:
+    candidates = given.candidates()
+    value = relax(candidates, candidates.per_instance(inv_temp), normalize=normalize).value
+    value = jnp.moveaxis(value, -1, given.axis) if keepdims else value[..., 0]
+    return value.astype(given.costs.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _weights(given: Arguments, inv_temp: Array, log: bool) -> Array:
+    candidates = given.candidates()
+    inv_temp = candidates.per_instance(inv_temp)
+    if log:
+        weights = Gibbs(candidates, inv_temp).log_weights()
+    else:
+        weights = keep_rule(_gibbs_weights, candidates, inv_temp)
+    return jnp.moveaxis(weights, -1, given.axis).astype(given.costs.dtype)
+
+
+def _with_statistics(candidates: Candidates, inv_temp: Array) -> Array:
+    return relax(candidates, inv_temp, with_weights=True).weights
+
+
+@jax.custom_jvp
+def _gibbs_weights(candidates: Candidates, inv_temp: Array) -> Array:
+    """With no derivative to serve, the weights need none of their row statistics."""
+    if candidates.is_uniform:
+        work = {"has_temporaries": False, "output_is_elementwise": True, "branches": False}
+        return candidates.map(uniform_weights, inv_temp, **work)
+    return _with_statistics(candidates, inv_temp)
+
+
+_gibbs_weights.defjvp(lambda *pair: partial_jvp(_with_statistics, *pair), symbolic_zeros=True)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _error(given: Arguments, inv_temp: Array, normalize: bool) -> Array:
+    candidates = given.candidates()
+    return relax(candidates, candidates.per_instance(inv_temp), normalize=normalize).error[..., 0]

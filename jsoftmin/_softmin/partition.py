@@ -1,0 +1,170 @@
+"""The partition sum of a tile, and from it the soft-min and its error. No derivatives."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jsoftmin._softmin.candidates import Tile
+
+# log(Z) is good to about eps/|log Z|, so it needs help only this close to Z = 1. With a prior,
+# Z is a ratio of two rounded sums and needs it twice as far out.
+_NEAR_ONE = 1 / 8
+# log1p(Z − 1) is good to about N·eps, so on its own it serves rows up to this long.
+_FEW_CANDIDATES = 24
+
+
+class Relaxation(NamedTuple):
+    """The soft-min of each instance. All is NaN for an invalid instance.
+
+    Attributes:
+      value: D, in the user's orientation.
+      error: |D − best|.
+      best: The true minimum, in the user's orientation; infinite for an empty instance.
+      partition: Σ mass·exp(−λδ), and 1 for an empty instance. It comes only with `weights`.
+      weights: The Gibbs weights, if asked for. `relax_tile` leaves them undivided.
+    """
+
+    value: Array
+    error: Array
+    best: Array
+    partition: Any = None
+    weights: Any = None
+
+    def divided(self) -> "Relaxation":
+        """Divides the weights by their sum. Outside the kernel, that fuses with their use."""
+        return (
+            self if self.weights is None else self._replace(weights=self.weights / self.partition)
+        )
+
+
+def relax_tile(
+    tile: Tile, inv_temp: Array, *, normalize: bool = True, with_weights: bool = False
+) -> Relaxation:
+    """Evaluates the soft-min in one pass after the minimum, and takes another only if it must.
+
+    The first pass has no guards, since a select would keep the exponentials from fusing into their
+    sum. Every special case shows in its result instead.
+    """
+    tile, inv_temp = tile.with_absent_as_infinite(), _flushed(inv_temp)
+    careful = functools.partial(_exponent, tile, inv_temp)
+    if with_weights:
+        exponent = careful()
+    else:
+        exponent = tile.layout.first_attempt(lambda: -inv_temp * tile.gap, careful)
+    if normalize and not with_weights and _is_short(tile):
+        log_ratio = _log_ratio_near_one(tile, exponent, normalize)
+        return _finish(tile, inv_temp, log_ratio, _underflow(tile), normalize)
+
+    terms = jnp.exp(exponent)
+    partition = tile.layout.sum(terms) if tile.candidates.weights is None else tile.sum(terms)
+    log_ratio = jnp.log(tile.total / partition if normalize else partition)
+    least = _NEAR_ONE if tile.candidates.weights is None else 2 * _NEAR_ONE
+    result = _finish(tile, inv_temp, log_ratio, least, normalize)
+    if not with_weights:
+        return result
+    # None of these uses the error, so a caller that wants only the weights does not pay for it.
+    invalid = tile.is_invalid(partition) | ~(inv_temp >= 0)
+    return result._replace(
+        best=jnp.where(invalid, jnp.nan, tile.best),
+        partition=jnp.where(invalid, jnp.nan, jnp.where(tile.is_empty(), 1, partition)),
+        weights=terms if tile.candidates.weights is None else tile.weighted(terms),
+    )
+
+
+def uniform_weights(tile: Tile, inv_temp: Array) -> Array:
+    """The Gibbs weights without a prior or mask. With no select, they fuse into one pass."""
+    inv_temp = jnp.where(inv_temp >= 0, _flushed(inv_temp), jnp.nan)
+    terms = jnp.exp(_exponent(tile, inv_temp))
+    # An empty row must not divide by 0. Every other sum is at least 1, and is left as it is.
+    # The second term is NaN for a cost of −inf.
+    guard = jnp.finfo(tile.dtype).tiny + 0 * jnp.minimum(tile.candidates.signed(tile.best), 0)
+    return terms / (jnp.sum(terms, tile.layout.axis, keepdims=True) + guard)
+
+
+def _flushed(inv_temp: Array) -> Array:
+    """Sets a subnormal λ to 0. Hardware may multiply by it as by 0, yet compare it as positive."""
+    return jnp.where(jnp.abs(inv_temp) < jnp.finfo(inv_temp.dtype).tiny, 0, inv_temp)
+
+
+def _finish(
+    tile: Tile, inv_temp: Array, log_ratio: Array, least: float, normalize: bool
+) -> Relaxation:
+    """From λ·error as the first pass found it, which is accurate from `least` up."""
+    is_accurate = (log_ratio >= least) & jnp.isfinite(tile.best)
+    if tile.candidates.where is not None:  # Masks often leave one candidate, or none.
+        is_exact = tile.is_empty()
+        if tile.candidates.weights is None:
+            is_exact |= tile.total == 1
+        is_exact &= ~jnp.isnan(log_ratio)
+        is_accurate, log_ratio = is_accurate | is_exact, jnp.where(is_exact, 0, log_ratio)
+    is_ordinary = is_accurate & (inv_temp > 0) & (inv_temp < jnp.inf)
+
+    def with_error(tile: Tile, error: Array) -> Relaxation:
+        value = tile.best + tile.candidates.signed(error if normalize else -error)
+        return Relaxation(value, error, jnp.broadcast_to(tile.best, error.shape))
+
+    def plain(tile: Tile, inv_temp: Array, log_ratio: Array, _: Array) -> Relaxation:
+        return with_error(tile, log_ratio / inv_temp)
+
+    def careful(tile: Tile, inv_temp: Array, log_ratio: Array, is_ordinary: Array) -> Relaxation:
+        error, invalid = _special_error(tile, inv_temp, normalize)
+        error = jnp.where(is_ordinary, log_ratio / inv_temp, error)
+        return jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), with_error(tile, error))
+
+    found = inv_temp, log_ratio, is_ordinary
+    return tile.only_if(~is_ordinary, careful, *found, otherwise=plain, has_temporaries=False)
+
+
+def _special_error(tile: Tile, inv_temp: Array, normalize: bool) -> tuple[Array, Array]:
+    """The error for Z near 1, λ at 0 or inf, or an empty instance; and which rows are invalid."""
+    at_zero, rate = inv_temp == 0, jnp.where(_at_limit(inv_temp), 1, inv_temp)
+    is_zero = tile.is_empty() | (inv_temp == jnp.inf)
+    log_ratio = _log_ratio_near_one(tile, _exponent(tile, inv_temp), normalize)
+    if normalize:  # Where λδ underflows, the error is the mean excess.
+        linear = (log_ratio < _underflow(tile)) & ~is_zero
+        limit = tile.only_if(at_zero | linear, Tile.mean_excess)
+        use_limit = at_zero | (linear & (rate * limit < 2 * _underflow(tile)))
+    else:
+        limit = jnp.where(tile.only_if(at_zero, _has_several_finite), jnp.inf, 0)
+        use_limit = at_zero
+    error = jnp.where(is_zero, 0, jnp.where(use_limit, limit, log_ratio / rate))
+    return error, tile.is_invalid(log_ratio) | ~(inv_temp >= 0)
+
+
+def _log_ratio_near_one(tile: Tile, exponent: Array, normalize: bool) -> Array:
+    """λ·error, from a sum that leaves out the 1."""
+    if normalize:
+        return -jnp.log1p(jnp.maximum(tile.mean(tile.layout.expm1(exponent)), -1))
+    # A sum this near 1 has a single minimiser, whose term the sign removes.
+    return jnp.log1p(tile.layout.dot(jnp.sign(tile.gap), jnp.exp(exponent)))
+
+
+def _at_limit(inv_temp: Array) -> Array:
+    return (inv_temp == 0) | (inv_temp == jnp.inf)
+
+
+def _is_short(tile: Tile) -> bool:
+    known = isinstance(tile.length, int)  # It is symbolic under some exports.
+    return known and tile.length <= _FEW_CANDIDATES and tile.candidates.weights is None
+
+
+def _underflow(tile: Tile) -> float:
+    info = jnp.finfo(tile.dtype)
+    return float(info.tiny / info.eps) * 1024
+
+
+def _exponent(tile: Tile, inv_temp: Array) -> Array:
+    """−λδ, with its limits at λ = 0 and λ = inf but no select."""
+    # Multiplying twice by the least or the largest float takes any δ to its limit, without 0·inf.
+    # The abs keeps XLA from multiplying the two factors first.
+    info = jnp.finfo(tile.dtype)
+    extreme = jnp.where(inv_temp == 0, info.tiny, info.max)
+    first, second = (jnp.where(_at_limit(inv_temp), extreme, x) for x in (inv_temp, 1))
+    return jnp.abs(first * tile.gap) * -second
+
+
+def _has_several_finite(tile: Tile) -> Array:
+    return tile.sum((tile.excess < jnp.inf).astype(tile.dtype)) > 1

@@ -1,0 +1,85 @@
+"""The threshold Λ of each instance."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jsoftmin._base import checks
+from jsoftmin._base.checks import Values
+from jsoftmin._criteria.criterion import Criterion
+from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._threshold.goal import Goal, check_goal
+from jsoftmin._threshold.implicit import as_root
+from jsoftmin._threshold.solver import solve
+
+PER_INSTANCE = dict.fromkeys(
+    ["confidence", "groups", "sample_weight", "axis_name"],
+    "it solves each instance alone, and pools none. Use calibrate",
+)
+
+
+@checks.refuses(**PER_INSTANCE)
+def threshold(
+    costs: Values,
+    tol: Values | None = None,
+    *,
+    rtol: Values | None = None,
+    axis: int = -1,
+    weights: Values | None = None,
+    where: Values | None = None,
+    maximize: bool = False,
+    criterion: str = "error",
+    normalize: bool = True,
+) -> Array:
+    """The smallest inverse temperature Λ at which an instance's error is at most `tol`.
+
+    The result is on the safe side: the exact error there is at most `tol` and, unless Λ = 0, at
+    least ``tol * (1 - 1e-4)`` (1e-12 in float64). Derivatives are implicit.
+
+    Args:
+      costs: The costs. Each slice along `axis` is one instance.
+      tol: The tolerance τ > 0, in the units of the costs. A scalar, or one for each instance.
+      rtol: A tolerance relative to each instance's `geometry.spread`. With `tol`, both must hold.
+      axis: As in `softmin`.
+      weights: As in `softmin`.
+      where: As in `softmin`.
+      maximize: As in `softmin`.
+      criterion: What `tol` limits. ``"error"`` is `relaxation_error`, and ``"regret"`` the
+        Gibbs policy's expected excess cost. ``"kl"`` is the divergence from the prior, and
+        ``"ess"`` the relative effective sample size, which must be *at least* `tol`. These two
+        limit λ from above, so Λ is the largest λ that meets them, and may be +inf.
+      normalize: As in `softmin`. The two forms have different thresholds.
+
+    Returns:
+      One Λ an instance: 0 if the tolerance is met at λ = 0, NaN for bad input.
+
+    Examples:
+      >>> import jsoftmin as jsm
+      >>> print(jsm.threshold([[0.0, 1.0], [3.0, 3.0]], 0.1).tolist())  # doctest: +ELLIPSIS
+      [6.92..., 0.0]
+    """
+    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    return _threshold(given, check_goal(given, tol, rtol, criterion, normalize))
+
+
+def solve_tile(criterion: Criterion, tile: Tile, tol: Array) -> Array:
+    """The thresholds of one tile, without derivatives."""
+    # With no spread, a criterion is either 0 at every λ or 0 only at λ = inf.
+    root = solve(criterion.search(tile, jnp.where(tol > 0, tol, 1)), tile.layout)
+    root = jnp.where((tol == 0) & (root > 0), jnp.inf, root)
+    return jnp.where(jnp.isnan(tol), jnp.nan, 1 / root if criterion.limits_above else root)
+
+
+def solve_batch(criterion: Criterion, candidates: Candidates, tol: Array) -> Array:
+    """The thresholds of a batch, with their derivatives."""
+    roots = candidates.map(functools.partial(solve_tile, criterion), tol, loops=True)
+    return as_root(criterion.value, candidates, tol, roots)
+
+
+@jax.jit
+def _threshold(given: Arguments, goal: Goal) -> Array:
+    candidates = given.candidates()
+    return solve_batch(goal.criterion, candidates, goal.tolerance(candidates))[..., 0]
