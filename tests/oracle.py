@@ -93,18 +93,19 @@ def errors(costs, inv_temp):
 
 
 def measure(criterion, instance, inv_temp):
-    """The criterion in mpmath, against the prior renormalised over the finite costs."""
-    finite = [(c, w) for c, w in instance.groups if c < mp.inf]
-    total, partition = mp.fsum(w for _, w in finite), instance.partition(inv_temp)
+    """The criterion in mpmath. An infinite cost keeps its prior mass, and is never chosen."""
+    partition = instance.partition(inv_temp)
     triples = [
-        (c - instance.min, w / total, w * instance.factor(c, inv_temp) / partition)
-        for c, w in finite
+        (c - instance.min, w, w * instance.factor(c, inv_temp) / partition)
+        for c, w in instance.groups
+        if c < mp.inf
     ]
     if criterion == "regret":
         return mp.fsum(p * excess for excess, _, p in triples)
-    if criterion == "kl":
-        return mp.fsum(p * mp.log(p / w) for _, w, p in triples if p)
-    return 1 / mp.fsum(p * p / w for _, w, p in triples)
+    if criterion == "ess":
+        return 1 / mp.fsum(p * p / w for _, w, p in triples)
+    divergence = mp.fsum(p * mp.log(p / w) for _, w, p in triples if p)
+    return divergence if criterion == "kl" else mp.log(instance.total) - divergence
 
 
 def assert_safe(instance, root, tol, dtype):

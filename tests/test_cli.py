@@ -113,8 +113,8 @@ def test_several_files_are_pooled_in_the_widest_type(calibrate, saved, tmp_path)
 
 @pytest.mark.parametrize(("axis", "order"), [(0, "C"), (1, "F"), (2, "C"), (2, "F")])
 def test_a_file_of_many_windows(calibrate, refusal, saved, rng, monkeypatch, axis, order):
-    monkeypatch.setattr("jsoftmin._file_batches._MAP_BYTES", 1000)
-    monkeypatch.setattr("jsoftmin._file_batches._STRIPS", 2)
+    monkeypatch.setattr("jsoftmin._cli.windows._MAP_BYTES", 1000)
+    monkeypatch.setattr("jsoftmin._cli.windows._STRIPS", 2)
     rows = rng.random((3, 600, 5)) * 40
     costs = np.array(np.moveaxis(rows, -1, axis), order=order)
     expected = np.sort(oracle.thresholds(rows.reshape(-1, 5), 4))[1620]

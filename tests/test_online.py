@@ -11,8 +11,9 @@ from jax import lax
 
 import jsoftmin as jsm
 from jsoftmin import experiments, online
+from jsoftmin._calibrate.scores import Scores
+from jsoftmin._quantile.pool import Pool
 from jsoftmin.online import _martingale, _tracker
-from jsoftmin.online._stream import Batch
 from tests import oracle
 
 STEPS = 2000
@@ -36,7 +37,9 @@ def track(rule, worst, start, thresholds):
     """The tracker on given thresholds, which spares the long runs the solver."""
 
     def step(state, score):
-        covered, after = _tracker._update(rule, Batch(score, jnp.array(True), worst), state)
+        covered, after = _tracker._update(
+            rule, Scores(score, jnp.array(True), worst), state, Pool()
+        )
         return after, (covered, state.inv_temp, state.level)
 
     return lax.scan(step, _tracker._init(rule, worst, start), thresholds)
@@ -47,7 +50,7 @@ def watch(state, thresholds, false_alarm=0.01):
     """The martingale on given thresholds, a row a step."""
 
     def step(state, scores):
-        batch = Batch(scores, jnp.ones_like(scores, bool), jnp.inf)
+        batch = Scores(scores, jnp.ones_like(scores, bool), jnp.inf)
         return _martingale._update(false_alarm, batch, state)[::-1]
 
     return lax.scan(step, state, thresholds)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
 from jsoftmin import pairwise
-from jsoftmin.pairwise import _blocks, _matrix, _program, _unrolling
+from jsoftmin._backend import blocks, pair_program, unrolling
 from tests import oracle
 
 N, M = 11, 7
@@ -23,7 +23,7 @@ def small_blocks(request, monkeypatch):
     """Blocks of 4 rows, so that the 11 need a loop and padding."""
     if "full_size" not in request.node.name:
         for name in "_VALUE_PAIRS", "_DERIVATIVE_PAIRS":
-            monkeypatch.setattr(_matrix, name, (5 * M, 5 * M))
+            monkeypatch.setattr(blocks, name, (5 * M, 5 * M))
 
 
 def squared(a, b):
@@ -217,7 +217,7 @@ def test_thresholds_are_on_the_safe_side(dtype, rng):
 
 
 def test_threshold_gradient(rng, monkeypatch):
-    monkeypatch.setattr(_blocks, "_SLOW_COLUMNS", M)
+    monkeypatch.setattr(blocks, "_SLOW_COLUMNS", M)
     x, y = clouds(rng)
     gradient = jax.jit(jax.grad(lambda xy: pairwise.threshold(squared, *xy, 0.05).sum()))
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
@@ -354,7 +354,7 @@ def with_slope(slope):
 )
 def test_programs_are_equal_only_if_they_compute_the_same(family, rng):
     x, y = map(jnp.asarray, clouds(rng))
-    first, again, other = (_program.trace("cost_fn", family(k), x, y)[0] for k in (0, 0, 1))
+    first, again, other = (pair_program.trace("cost_fn", family(k), x, y)[0] for k in (0, 0, 1))
     assert first == again
     assert hash(first) == hash(again)
     assert first != other
@@ -375,8 +375,8 @@ def test_unrolled_operations_equal_the_originals(rng):
         return [cost(a, b) for cost in costs]
 
     def unrolled(x, y):
-        points = [_unrolling.split(x)], [_unrolling.split(y)]
-        traced = [_program.trace("cost_fn", cost, x, y) for cost in costs]
+        points = [unrolling.split(x)], [unrolling.split(y)]
+        traced = [pair_program.trace("cost_fn", cost, x, y) for cost in costs]
         return [jax.vmap(functools.partial(*pair))(*points) for pair in traced]
 
     x, y = rng.random((5, 2, 3), np.float32), rng.random((5, 3), np.float32)

@@ -1,5 +1,6 @@
 """Mapped axes and meshes: pooling over them, and the types that `shard_map` asks for."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
@@ -74,3 +75,12 @@ def positions(shape: tuple[int, ...], axis_name: AxisName = None) -> Array:
 def is_on_one_cpu(x: Array) -> bool:
     """Whether NumPy can read a concrete array without any transfer."""
     return [device.platform for device in x.devices()] == ["cpu"]
+
+
+def gather_vmapped(tree: T, axis_name: AxisName) -> tuple[T, tuple[Hashable, ...]]:
+    """Turns the axes of a vmap into leading axes, which moves no data. Also returns the others."""
+    axes, on_devices = axis_names(axis_name), jax.sharding.get_abstract_mesh().manual_axes
+    for name in reversed(axes):
+        if name not in on_devices:
+            tree = jax.tree.map(functools.partial(lax.all_gather, axis_name=name), tree)
+    return tree, tuple(name for name in axes if name in on_devices)

@@ -55,7 +55,7 @@ def calibrate(
       weights: As in `softmin`.
       where: As in `softmin`.
       maximize: As in `softmin`.
-      criterion: As in `threshold`. For ``"kl"`` and ``"ess"``, λ* is the k-th *largest* threshold.
+      criterion: As in `threshold`. If it limits λ from above, λ* is the k-th *largest* threshold.
       normalize: As in `softmin`.
       confidence: The chance, such as 0.95, that this very calibration set gives coverage of at
         least 1 − α. It needs independent instances.

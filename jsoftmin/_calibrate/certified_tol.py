@@ -57,7 +57,7 @@ def certified_tol(
       weights: As in `softmin`.
       where: As in `softmin`.
       maximize: As in `softmin`.
-      criterion: As in `threshold`. For ``"ess"`` the result is a floor, and otherwise a ceiling.
+      criterion: As in `threshold`. For ``"ess"`` and ``"entropy"`` the result is a floor.
       normalize: As in `softmin`.
       confidence: As in `calibrate`.
       groups: As in `calibrate`.
@@ -68,9 +68,9 @@ def certified_tol(
 
     Returns:
       The tolerance, shaped as `calibrate` shapes λ*. With too few instances it is what holds for
-      any costs: log(1/w_min)/λ for the error and the regret, log(1/w_min) for ``"kl"`` and w_min
-      for ``"ess"``. A prior that varies by instance counts as w_min = 0, and such a λ as 0.
-      With `relative` it is +inf.
+      any costs: log(1/w_min)/λ for the error and the regret, log(1/w_min) for ``"kl"``, w_min
+      for ``"ess"``, 0 for ``"entropy"``, and +inf with `relative`. A prior that varies by instance
+      counts as w_min = 0, and such a λ as 0.
 
     Raises:
       ValueError: As `calibrate` does.

@@ -19,10 +19,12 @@ class Calibration(NamedTuple):
     Attributes:
       inv_temp: The calibrated inverse temperature λ*.
       worst_case: log(1/w_min)/tol, which meets the tolerance whatever the costs. It is +inf with
-        `rtol` or if `weights` or `tol` vary by instance, and 0 for ``"kl"`` and ``"ess"``.
+        `rtol` or if `weights` or `tol` vary by instance, and 0 for the criteria that limit λ from
+        above, which an instance with too few finite costs may fail even there.
       rank: The conformal rank k.
       num_instances: n, which leaves out instances with no finite candidate.
-      is_fallback: Whether k > n, so that `inv_temp` is `worst_case`.
+      is_fallback: Whether `inv_temp` is `worst_case` for want of anything better: k > n, or too
+        many instances meet the tolerance at no λ > 0.
     """
 
     inv_temp: Array
@@ -52,4 +54,5 @@ def from_quantile(found: Quantile, worst: Array, lower_is_safer: bool) -> Calibr
     use_worst = found.is_fallback | (found.value > oriented(worst, lower_is_safer))
     value = jnp.where(use_worst, worst, oriented(found.value, lower_is_safer))
     value = jnp.where(jnp.isnan(found.value), jnp.nan, value)
-    return Calibration(value, worst, found.rank, found.num_instances, found.is_fallback)
+    is_fallback = found.is_fallback | ((value == 0) & lower_is_safer)
+    return Calibration(value, worst, found.rank, found.num_instances, is_fallback)

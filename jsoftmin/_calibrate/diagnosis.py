@@ -29,7 +29,7 @@ class Diagnosis(NamedTuple):
     Attributes:
       coverage: The share of instances that meet the tolerance.
       error_q50: The error that half of the instances meet. Under another criterion, the four error
-        fields hold that criterion's value, and for ``"ess"`` smaller is worse.
+        fields hold that criterion's value, and for a floor such as ``"ess"`` smaller is worse.
       error_q90: The error that 90% meet.
       error_q99: The error that 99% meet.
       error_worst: The error that all meet.
@@ -37,7 +37,7 @@ class Diagnosis(NamedTuple):
         It is 0 if the worst case is +inf, and +inf if that is 0, unless λ equals it.
       zero_share: The share of thresholds that are 0. Near 1, the tolerance is too loose to tell the
         candidates apart.
-      relative_ess: The mean effective sample size 1/Σ(p²/w), as a share of the finite candidates.
+      relative_ess: The mean effective sample size 1/Σ(p²/w), as a share of the candidates.
       num_instances: n, which leaves out instances with no finite candidate.
     """
 

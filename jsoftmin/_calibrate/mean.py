@@ -1,5 +1,6 @@
 """The one inverse temperature at which the mean of a criterion over a batch meets a tolerance."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._backend.mesh import AxisName, across
+from jsoftmin._backend.mesh import AxisName, across, gather_vmapped
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import with_rank
 from jsoftmin._base.checks import Values
@@ -76,7 +77,9 @@ def mean_threshold(
 @jax.jit
 def solve_mean(given: Arguments, goal: Goal, pool: Pool) -> Array:
     """`mean_threshold` of checked arguments."""
-    candidates, criterion = given.candidates(), goal.criterion
+    # The derivative rule may run after a vmap has ended, when its axis has no name any more.
+    candidates, axes = gather_vmapped(given.candidates(), pool.axis_name)
+    criterion, pool = goal.criterion, dataclasses.replace(pool, axis_name=axes)
     tol, fixed = goal.tolerance(candidates).reshape(()), lax.stop_gradient(candidates)
     sample = Sample(pool, fixed.counted()[..., 0])
 

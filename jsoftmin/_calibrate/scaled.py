@@ -33,7 +33,7 @@ class ScaledCalibration(NamedTuple):
       rank: As in `Calibration`.
       num_instances: As in `Calibration`.
       is_fallback: Whether k > n, so that λ is `worst_case` at every scale.
-      limits_above: Whether λ must be small enough, as for ``"kl"`` and ``"ess"``.
+      limits_above: Whether λ must be small enough, as for ``"kl"``.
     """
 
     factor: Array
@@ -102,8 +102,8 @@ def calibrate_scaled(
     """Calibrates λ(x) = min(q·s(x), B), where q is the conformal quantile of Λ/s.
 
     It has the coverage of `calibrate`, averaged over contexts, however poor the scale s. The nearer
-    s is to a multiple of the `threshold` Λ, the less λ overshoots. For ``"kl"`` and ``"ess"``, q is
-    the k-th *largest* ratio, and there is no cap.
+    s is to a multiple of the `threshold` Λ, the less λ overshoots. If the criterion limits λ from
+    above, q is the k-th *largest* ratio, and there is no cap.
 
     Args:
       costs: As in `calibrate`.

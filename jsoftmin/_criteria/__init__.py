@@ -4,13 +4,14 @@ Each is one file that defines a `Criterion`, and has its public name in the tabl
 """
 
 from jsoftmin._criteria.criterion import Criterion
+from jsoftmin._criteria.entropy import ENTROPY
 from jsoftmin._criteria.error import ERROR
 from jsoftmin._criteria.ess import ESS
 from jsoftmin._criteria.kl import KL
 from jsoftmin._criteria.regret import REGRET
 from jsoftmin._criteria.unnormalized_error import UNNORMALIZED_ERROR
 
-CRITERIA = {"error": ERROR, "regret": REGRET, "kl": KL, "ess": ESS}
+CRITERIA = {"error": ERROR, "regret": REGRET, "kl": KL, "ess": ESS, "entropy": ENTROPY}
 
 
 def get_criterion(name: str, normalize: bool, has_prior: bool = False) -> Criterion:

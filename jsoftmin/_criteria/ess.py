@@ -1,5 +1,7 @@
 """The relative effective sample size 1/Σ(p²/w)."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,9 +14,11 @@ from jsoftmin._softmin.statistics import relative_sample_size
 
 
 def _search(tile: Tile, tol: Array) -> Search:
-    """Solves Z(λ)²/Z(2λ) = τ."""
-    masses, target = Masses.of(tile), tighten(tol, is_floor=True)
+    """Solves Z(λ)²/Z(2λ) = τ. Infinite costs keep their mass, which scales the left side down."""
+    masses = Masses.of(tile)
     finite, ceiling = masses.ties + masses.rest, masses.log_inverse_tie_share
+    total = finite + masses.infinite
+    target = tighten(tol, is_floor=True) * (total / finite)
 
     def measure(inv_temp: Array) -> tuple[Array, Array]:
         # Two exponentials that each fuse into their sum beat one that is stored.
@@ -22,21 +26,19 @@ def _search(tile: Tile, tol: Array) -> Search:
         size = once / finite * (once / twice)
         return size / target - 1, straightened(-jnp.log(size), ceiling)
 
-    always = (masses.rest == 0) | (masses.ties >= tol * finite * (1 + noise(tile.dtype)))
+    always = (masses.rest + masses.infinite == 0) | (
+        masses.ties >= tol * total * (1 + noise(tile.dtype))
+    )
     if tile.candidates.weights is None:  # With a tolerance such as 1/2, nothing is rounded.
-        is_exact = (jnp.round(tol * 256) == tol * 256) & (finite < 2**16)
-        always |= is_exact & (masses.ties >= tol * finite)
+        is_exact = (jnp.round(tol * 256) == tol * 256) & (total < 2**16)
+        always |= is_exact & (masses.ties >= tol * total)
     return tile_search(tile, masses, measure, straightened(-jnp.log(target), ceiling), always)
 
 
-def _worst_value(nats: Array, inv_temp: Array) -> Array:
-    return jnp.exp(-jnp.where(inv_temp == 0, 0, nats))
-
-
 ESS = Criterion(
-    lambda candidates, inv_temp: in_tiles(relative_sample_size, candidates.finite_only(), inv_temp),
+    functools.partial(in_tiles, relative_sample_size),
     _search,
-    _worst_value,
+    worst_value=lambda nats, inv_temp: jnp.exp(-nats),
     limits_above=True,
     is_floor=True,
     largest_tol=1,

@@ -15,9 +15,13 @@ _SMALL_DIVERGENCE = 2.0**-8
 
 
 def _search(tile: Tile, tol: Array) -> Search:
-    """Solves Σ w·(u·exp(u) − exp(u) + 1) = τ, with u = log(p/w). No term is negative."""
+    """Solves Σ w·(u·exp(u) − exp(u) + 1) = τ, with u = log(p/w). No term is negative.
+
+    The sum is over the finite costs. Never choosing the others adds a constant floor.
+    """
     masses, target = Masses.of(tile), tighten(tol)
     finite, ceiling = masses.ties + masses.rest, masses.log_inverse_tie_share
+    floor = jnp.log1p(masses.infinite / finite)
     # The plain sum also loses digits where the mass of infinite costs must be taken off it.
     needs_series = (tol < _SMALL_DIVERGENCE) | (masses.infinite > 4 * tol * finite)
 
@@ -37,19 +41,15 @@ def _search(tile: Tile, tol: Array) -> Search:
         plain = tile.sum(terms(tile, inv_temp, log_ratio)[1]) - masses.infinite
         careful = tile.only_if(needs_series, careful_sum, inv_temp, log_ratio)
         used = jnp.where(needs_series, careful, plain) / finite
-        return 1 - used / target, straightened(used, ceiling)
+        return 1 - (floor + used) / target, straightened(used, ceiling)
 
-    always = ceiling * (1 + noise(tile.dtype)) <= tol
-    return tile_search(tile, masses, measure, straightened(target, ceiling), always)
-
-
-def _worst_value(nats: Array, inv_temp: Array) -> Array:
-    return jnp.where(inv_temp == 0, 0, nats)
+    always = (floor + ceiling) * (1 + noise(tile.dtype)) <= tol
+    return tile_search(tile, masses, measure, straightened(target - floor, ceiling), always)
 
 
 KL = Criterion(
-    lambda candidates, inv_temp: divergence(Gibbs(candidates.finite_only(), inv_temp)),
+    lambda candidates, inv_temp: divergence(Gibbs(candidates, inv_temp)),
     _search,
-    _worst_value,
+    worst_value=lambda nats, inv_temp: nats,
     limits_above=True,
 )

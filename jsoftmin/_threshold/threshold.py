@@ -48,9 +48,10 @@ def threshold(
       where: As in `softmin`.
       maximize: As in `softmin`.
       criterion: What `tol` limits. ``"error"`` is `relaxation_error`, and ``"regret"`` the
-        Gibbs policy's expected excess cost. ``"kl"`` is the divergence from the prior, and
-        ``"ess"`` the relative effective sample size, which must be *at least* `tol`. These two
-        limit λ from above, so Λ is the largest λ that meets them, and may be +inf.
+        Gibbs policy's expected excess cost. ``"kl"`` is the divergence from the prior.
+        ``"ess"``, the relative effective sample size, and ``"entropy"``, in nats, must be *at
+        least* `tol`. The last three limit λ from above, so Λ is the largest λ that meets them: +inf
+        if all do, and 0 if no positive one does.
       normalize: As in `softmin`. The two forms have different thresholds.
 
     Returns:

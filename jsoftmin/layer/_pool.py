@@ -34,14 +34,6 @@ def pooled_axes(settings: Settings, state: State, given: Arguments) -> Axes:
     return tuple(x for x in manual if x in _varying(given) - _varying((state, settings)))
 
 
-def gather_vmapped(candidates: Candidates, axes: Axes) -> tuple[Candidates, Axes]:
-    """Turns the axes of a vmap into batch axes, which moves no data. Also returns the others."""
-    for name in reversed(axes):
-        if name not in _manual_axes():
-            candidates = jax.tree.map(lambda x, name=name: lax.all_gather(x, name), candidates)
-    return candidates, tuple(x for x in axes if x in _manual_axes())
-
-
 def sample(candidates: Candidates, most: int, seed: Array, axes: Axes) -> Candidates:
     """Up to `most` instances of the pool, as a matrix that is the same on every device."""
     batch = candidates.costs.shape[:-1]

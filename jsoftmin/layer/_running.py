@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._backend.mesh import AxisName, count
+from jsoftmin._backend.mesh import AxisName, count, gather_vmapped
 from jsoftmin._quantile.rank import check_alpha, rank_at
 from jsoftmin._softmin.candidates import Candidates
-from jsoftmin.layer._pool import Axes, gather_vmapped, sample
+from jsoftmin.layer._pool import Axes, sample
 from jsoftmin.layer._settings import Settings
 from jsoftmin.layer._spread import FLAT, Spreads, at_least_one_positive, thresholds
 from jsoftmin.layer._state import RUNNING, UNCALIBRATED, State, stored

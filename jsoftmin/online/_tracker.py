@@ -139,8 +139,8 @@ class Tracker:
     def bound(self, num_steps: ArrayLike) -> Array:
         """(1 + η)/(η·T): how far the mean coverage of any T steps in a row can fall below 1 − α.
 
-        It is as far as it can rise above, too, unless some thresholds are 0 (+inf for ``"kl"`` and
-        ``"ess"``), which no λ fails to cover.
+        It is as far as it can rise above, too, unless some thresholds are 0 (or +inf, for an
+        upper limit), which no λ fails to cover.
 
         Examples:
           >>> print(f"{tracker(0.1).bound(10_000):.4f}")
@@ -178,7 +178,7 @@ def tracker(
     A level θ moves by η·(miss − α) a step, where a step with θ < 0 counts as a miss. With u the
     level clipped to [0, 1] and B the worst case, which may be +inf,
 
-        1/λ = 1/B + (1 − u)/(u·s),   or   λ = s·(1 − u)/u   for "kl" and "ess".
+        1/λ = 1/B + (1 − u)/(u·s),   or   λ = s·(1 − u)/u   if λ is limited from above.
 
     θ falls above 1, where λ is certain, and rises below 0. So it stays within a range of 1 + η,
     which gives `Tracker.bound` whatever the scale s does.

@@ -5,7 +5,8 @@ import numpy as np
 
 from tests import oracle
 
-CRITERIA = ["error", "unnormalized", "regret", "kl", "ess"]
+CRITERIA = ["error", "unnormalized", "regret", "kl", "ess", "entropy"]
+FLOORS = ["ess", "entropy"]
 SIZE, N = 19, 4
 
 
@@ -26,12 +27,13 @@ def values(name, costs, inv_temp):
         "regret": (p * excess).sum(-1),
         "kl": (p * np.log(np.maximum(p * excess.shape[-1], 1e-300))).sum(-1),
         "ess": 1 / (excess.shape[-1] * (p * p).sum(-1)),
+        "entropy": -(p * np.log(np.maximum(p, 1e-300))).sum(-1),
     }[name]
 
 
 def meets(name, costs, inv_temp, tol):
     value = values(name, costs, inv_temp)
-    return value >= tol if name == "ess" else value <= tol
+    return value >= tol if name in FLOORS else value <= tol
 
 
 def trials(rng, dtype, count=4000):

@@ -19,7 +19,7 @@ INF = np.inf
 def test_it_is_the_value_of_conformal_rank_and_covers_no_more_than_it_must(rng, name):
     costs, _ = sampling.trials(rng, np.float32)
     certify = functools.partial(jsm.certified_tol, inv_temp=5.0, **sampling.options(name))
-    tols, sign = sampling.each(certify, costs[:, :-1]), -1 if name == "ess" else 1
+    tols, sign = sampling.each(certify, costs[:, :-1]), -1 if name in sampling.FLOORS else 1
     exact = np.sort(sign * sampling.values(name, costs[:, :-1], 5.0))[:, 17]
     assert (exact <= sign * tols).all()
     assert_allclose(sign * tols, exact, 2e-5)
@@ -61,8 +61,8 @@ def test_the_guarantees_pass_through_and_padding_is_left_out(rng, dtype):
     ("criterion", "shared", "unknown_prior", "unknown_inv_temp"),
     [
         ("regret", [INF, np.log(8) / 2, 0], [INF, INF, 0], INF),
-        ("kl", [0, np.log(8), np.log(8)], [0, INF, INF], np.log(8)),
-        ("ess", [1, 1 / 8, 1 / 8], [1, 0, 0], 1 / 8),
+        ("kl", [np.log(8)] * 3, [INF] * 3, np.log(8)),
+        ("ess", [1 / 8] * 3, [0] * 3, 1 / 8),
     ],
 )
 def test_too_few_instances_give_what_holds_for_any_costs(

@@ -1,4 +1,4 @@
-"""The regret, KL and effective-sample-size criteria, and relative tolerances."""
+"""The criteria other than the error, and relative tolerances."""
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ TOLS = {
     "regret": [1e-20, 1e-4, 0.05, 0.4, 3],
     "kl": [1e-6, 1e-3, 0.01, 0.3, 0.69, 4, 30],
     "ess": [1e-4, 0.03, 0.5, 0.9, 0.9999, 1],
+    "entropy": [1e-25, 1e-4, 0.07, 0.6, 1.1, 1.94, 5],
 }
 every_criterion = pytest.mark.parametrize("criterion", TOLS)
 
@@ -25,6 +26,7 @@ every_criterion = pytest.mark.parametrize("criterion", TOLS)
 @every_criterion
 @pytest.mark.parametrize(("length", "weighted"), [(2, False), (7, True), (3000, False)])
 def test_the_root_is_on_the_safe_side(criterion, length, weighted, dtype, rng):
+    weighted &= criterion != "entropy"
     costs = np.concatenate([geometries.rows(rng, length, dtype, x) for x in (0, 3e4)])
     costs[6:9, 1] = inf
     weights = rng.choice([1e-6, 0.3, 1, 5], length).astype(dtype) if weighted else None
@@ -32,12 +34,15 @@ def test_the_root_is_on_the_safe_side(criterion, length, weighted, dtype, rng):
     window = 1e-4 if dtype is np.float32 else 1e-12
     for tol in np.array(TOLS[criterion], dtype):
         roots = np.asarray(jsm.threshold(costs, tol, criterion=criterion, **options))
-        assert jsm.coverage(costs, roots, tol, criterion=criterion, **options) == 1
+        met = 0
         for instance, root in zip(instances, roots, strict=True):
             used = measure(criterion, instance, root) / exact(tol)
-            used = 1 / used if criterion == "ess" else used
-            assert used - 1 <= 1e-100, (tol, root)
+            used = 1 / max(used, 1e-90) if criterion in ("ess", "entropy") else used
+            met += used - 1 <= 1e-100
+            assert used - 1 <= 1e-100 or (root == 0 and criterion != "regret"), (tol, root)
             assert root == (0 if criterion == "regret" else inf) or used >= 1 - window, (tol, root)
+        covered = jsm.coverage(costs, roots, tol, criterion=criterion, **options)
+        assert round(float(covered) * len(costs)) == met, tol
 
 
 @pytest.mark.parametrize("criterion", ["regret", "ess"])
@@ -56,10 +61,12 @@ def test_rows_solved_apart_agree_with_the_rest(criterion, rng):
 def test_derivatives_to_second_order(criterion, float64, rng):
     def root(costs, tol, weights):
         padded = jnp.concatenate([-costs, jnp.array([-inf, nan])])
+        weights = None if criterion == "entropy" else weights
         options = {"weights": weights, "where": np.arange(5) < 4, "maximize": True}
         return jsm.threshold(padded, tol, criterion=criterion, **options)
 
-    point = np.array([0.3, 0.1, 0.9]), 0.6 if criterion == "ess" else 0.1, rng.uniform(1, 2, 5)
+    tol = {"regret": 0.1, "kl": 0.6, "ess": 0.5, "entropy": 0.6}[criterion]
+    point = np.array([0.3, 0.1, 0.9]), tol, rng.uniform(1, 2, 5)
     assert 0 < root(*point) < inf
     check_grads(jax.jit(root), point, order=1, eps=1e-6)
     check_grads(jax.jit(jax.grad(root, 1)), point, order=1, modes=["fwd"], eps=1e-6)
@@ -67,7 +74,12 @@ def test_derivatives_to_second_order(criterion, float64, rng):
 
 @pytest.mark.parametrize(
     ("criterion", "tol", "expected"),
-    [("regret", 0.5, [0, 0, 0]), ("kl", 0.7, [inf, inf, 0]), ("ess", 0.5, [inf, inf, 0])],
+    [
+        ("regret", 0.5, [0, 0, 0]),
+        ("kl", 0.7, [inf, inf, 0]),
+        ("ess", 0.5, [inf, inf, 0]),
+        ("entropy", 0.7, [0, 0, 0]),
+    ],
 )
 def test_edges(criterion, tol, expected):
     costs = jnp.array([[0, 1], [2, 2], [inf, inf], [nan, 1], [-inf, 1]])
@@ -77,7 +89,7 @@ def test_edges(criterion, tol, expected):
     assert np.isnan(jsm.coverage(costs, 1, tol, criterion=criterion))
 
 
-@pytest.mark.parametrize(("criterion", "tol"), [("kl", 0.5), ("ess", 0.5)])
+@pytest.mark.parametrize(("criterion", "tol"), [("kl", 0.5), ("ess", 0.5), ("entropy", 1.0)])
 def test_upper_limits_turn_the_rank_round(criterion, tol, rng):
     costs = geometries.mixed(rng, 30, 6)
     roots = np.sort(jsm.threshold(costs, tol, criterion=criterion))
@@ -87,6 +99,34 @@ def test_upper_limits_turn_the_rank_round(criterion, tol, rng):
     few = jsm.calibrate(costs, tol, 0.01, criterion=criterion)
     assert (few.inv_temp, few.worst_case, few.is_fallback) == (0, 0, True)
     assert jsm.calibrate(np.ones_like(costs), tol, criterion=criterion).inv_temp == inf
+
+
+@pytest.mark.parametrize(("criterion", "tol"), [("kl", 0.9), ("ess", 0.3), ("entropy", 0.5)])
+def test_an_infinite_cost_is_the_limit_of_a_huge_one(criterion, tol):
+    costs = np.float32([[0, 1, inf, inf], [0, 1, 1e30, 1e30]])
+    roots = jsm.threshold(costs, tol, criterion=criterion)
+    assert_allclose(roots[0], roots[1], 1e-4)
+    described = {
+        "kl": geometry.kl_to_prior,
+        "ess": geometry.relative_effective_sample_size,
+        "entropy": geometry.entropy,
+    }
+    assert_allclose(described[criterion](costs, roots), tol, 1e-4)
+
+
+def test_dead_particles_count_against_the_sample_size():
+    log_weights = np.tile([0, -1, -2, -3, -inf, -inf], (9, 1))
+    options = {"criterion": "ess", "maximize": True}
+    assert_allclose(jsm.calibrate(log_weights, 0.5, **options).inv_temp, 0.5435, 2e-4)
+    hopeless = jsm.calibrate(log_weights, 0.7, **options)
+    assert (hopeless.inv_temp, hopeless.is_fallback) == (0, True)
+    assert jsm.coverage(log_weights, 0.0, 0.7, **options) == 0
+
+
+def test_entropy_refuses_a_prior():
+    for f in (jsm.threshold, jsm.certified_tol, jsm.mean_threshold):
+        with pytest.raises(ValueError, match="takes no weights"):
+            f([0.0, 1.0], 0.5, criterion="entropy", weights=[1, 2])
 
 
 @pytest.mark.parametrize("criterion", ["error", "regret"])

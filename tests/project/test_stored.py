@@ -1,6 +1,7 @@
 """Stored state is a promise: add fixtures for a new layout, and never rewrite these."""
 
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -71,6 +72,12 @@ def test_calibration():
     expected = np.sort(oracle.thresholds(PAST, TOL))[27]
     assert_alike(result, jsm.Calibration(expected, np.log(4) / TOL, 28, 30, False))
     assert np.sum(oracle.errors(PAST, result.inv_temp) <= TOL) == 28
+
+
+def test_pickled_results():
+    results = pickle.loads((FIXTURES.parent / "results-v0.1.pickle").read_bytes())
+    assert [*map(type, results)] == [jsm.Calibration, jsm.ScaledCalibration, jsm.Diagnosis]
+    assert (results[0].inv_temp, results[1].factor, results[2].num_instances) == (5, 2, 8)
 
 
 def test_scaled_calibration():

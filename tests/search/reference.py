@@ -99,10 +99,9 @@ class Rows:
     def measure(self, criterion):
         if criterion in ("error", "regret"):
             return self.error() if criterion == "error" else self.regret
-        rows = self.finite_only(self.inv_temp)
         if criterion == "kl":
-            return rows.divergence()
-        return 1 / total(np.where(rows.finite, rows.p**2 / rows.prior, 0))
+            return self.divergence()
+        return 1 / total(np.where(self.finite, self.p**2 / self.prior, 0))
 
     def variance(self):
         return total(self.p * (self.excess - self.regret) ** 2)

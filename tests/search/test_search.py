@@ -337,7 +337,6 @@ class Trial:
         if not self.program.mode:
             return
         rows, flat, given = self.rows, self.flat, self.given
-        rows = rows.finite_only(rows.inv_temp) if self.criterion in ("kl", "ess") else rows
         by_costs, by_weights, by_rate = rows.slopes(self.criterion)
         if self.criterion == "ess":  # The minimiser's derivative is minus the sum of the others.
             rounding = self.info.eps * total(by_costs.size) / self.accuracy["slope"]
