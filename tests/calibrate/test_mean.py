@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 import jsoftmin as jsm
 from tests import geometries, oracle
 from tests.calibrate import sampling
-from tests.compiling import quick_jit
 
 TOLS = {
     "error": [1e-3, 0.1],
@@ -62,7 +61,7 @@ def test_derivatives_pool_a_mapped_axis(criterion, mapped, float64, rng):
         specs = {"in_specs": (jax.P("i"), jax.P()), "out_specs": jax.P()}
         return jax.shard_map(each, mesh=mesh, **specs)(costs, tol)
 
-    costs, solve = rng.random((2, 3, 4)), quick_jit(solve)
+    costs, solve = rng.random((2, 3, 4)), jax.jit(solve)
     assert_allclose(float(exact_mean(criterion, costs.reshape(6, 4), solve(costs, 0.1))), 0.1)
     check_grads(solve, (costs, 0.1), order=1, modes=["rev"], eps=1e-6)
 

@@ -12,7 +12,6 @@ import jsoftmin as jsm
 from jsoftmin import online, pairwise
 from tests import geometries
 from tests.calibrate import sampling
-from tests.compiling import quick_jit
 
 SIZE, TOL, ALPHA, INV_TEMP = 60, 0.05, 0.25, 12.0
 _rng = np.random.default_rng(0)
@@ -153,7 +152,7 @@ def test_the_whole_table(name, option):
     if option == "axis_name":
         f = jax.vmap(f, out_axes=None, axis_name="shards")
         arguments = COSTS.reshape(3, -1, 4), SCALE.reshape(3, -1)
-    assert_allclose(quick_jit(f)(*arguments), expected(Oracle(option)), 2e-4, 2e-4)
+    assert_allclose(jax.jit(f)(*arguments), expected(Oracle(option)), 2e-4, 2e-4)
 
 
 def test_a_certified_tolerance_can_be_relative():
