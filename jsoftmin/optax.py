@@ -1,6 +1,6 @@
 """Optax pieces: a floor under a learned inverse temperature, and an annealing schedule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -80,8 +80,15 @@ def keep_calibrated(
         raise TypeError(f"name must be a parameter's name or several names, got {name!r}.")
     default = calibrated
 
+    def is_parameter(keys: Any, node: Any) -> bool:
+        """A framework may keep a named array in a box, which adds nothing to its path."""
+        is_named = bool(set(_path(keys[-1:])) & set(names))
+        is_container = isinstance(node, Mapping | list | tuple)
+        return is_named and not is_container and len(jax.tree.leaves(node)) == 1
+
     def select(params: Any) -> dict[_Path, Array]:
-        leaves = {_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(params)}
+        nodes = jax.tree.leaves_with_path(params, is_parameter, is_leaf_takes_path=True)
+        leaves = {_path(keys): _only_leaf(node) for keys, node in nodes}
         chosen = {path: jnp.asarray(x) for path, x in leaves.items() if set(path) & set(names)}
         if not chosen:
             found = [".".join(path) for path in leaves]
@@ -100,8 +107,7 @@ def keep_calibrated(
 
     def init(params: Any) -> KeepCalibratedState:
         zero = jnp.zeros((), jnp.int32)
-        # optax.tree_map_params probes `init` with an empty stand-in for the parameters.
-        if type(params).__name__ == "_ParamsPlaceholder":
+        if not jax.tree.leaves(params):  # `optax.tree_map_params` calls `init` with an empty tree.
             return KeepCalibratedState(zero, zero)
         floors = {
             ".".join(path): jnp.zeros_like(leaf, checks.working_dtype(leaf.dtype))
@@ -130,12 +136,16 @@ def keep_calibrated(
             targets[path] = _as_parameter(floors[key], leaf.dtype, is_log(path))
             rejected |= ~jnp.all(usable)
 
-        def bound(keys: Any, step: Any) -> Any:
-            path = _path(keys)
-            return _raise_to(targets[path], chosen[path], step) if path in chosen else step
+        def bound(keys: Any, node: Any) -> Any:
+            if (path := _path(keys)) not in chosen:
+                return node
+            return jax.tree.map(lambda step: _raise_to(targets[path], chosen[path], step), node)
 
         count = jnp.where(rejected, optax.safe_increment(state.num_rejected), state.num_rejected)
-        return jax.tree.map_with_path(bound, updates), KeepCalibratedState(floors, count)
+        updates = jax.tree.map_with_path(
+            bound, updates, is_leaf=is_parameter, is_leaf_takes_path=True
+        )
+        return updates, KeepCalibratedState(floors, count)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -155,7 +165,7 @@ def anneal_to_calibrated(
     Args:
       calibrated: λ*, as a number, an array or a `Calibration`.
       transition_steps: T, the number of steps that annealing takes.
-      start_ratio: r, the first λ over the last. For ``"kl"`` and ``"ess"`` it may exceed 1.
+      start_ratio: r, the first λ over the last. Under an upper limit on λ it may exceed 1.
       transition_begin: The number of steps to wait at r·λ* first.
 
     Returns:
@@ -198,24 +208,30 @@ def _checked(name: str, value: Any, allows: Any, rule: str) -> tuple[Array, Arra
 
 
 def _path(keys: Sequence[Any]) -> _Path:
-    """The names that lead to a leaf, without the `.value` of a Flax box."""
-    named = [key for key in keys if key != jax.tree_util.GetAttrKey("value")]
-    text = jax.tree_util.keystr(tuple(named), simple=True, separator=".")
+    text = jax.tree_util.keystr(tuple(keys), simple=True, separator=".")
     return tuple(text.split(".")) if text else ()
+
+
+def _only_leaf(box: Any) -> Any:
+    return jax.tree.leaves(box)[0]
+
+
+def _layer_floor(node: Any) -> Any:
+    """The λ in a layer's state, which NNX and checkpoints hold as a dict; None for all else."""
+    if isinstance(node, layer.State):
+        return node.inv_temp
+    if not isinstance(node, Mapping):
+        return None
+    is_state = all(field in node for field in layer.State._fields)
+    return _only_leaf(node["inv_temp"]) if is_state else _layer_floor(node.get("stats"))
 
 
 def _by_layer(calibrated: Any) -> dict[_Path, Any]:
     """Each floor, by the path of the parameters that it is for."""
-    leaves = jax.tree.leaves_with_path(calibrated, lambda x: isinstance(x, Calibration))
-    floors = {_path(keys): leaf for keys, leaf in leaves}
-    # A layer's state is known by its fields, since NNX and restored checkpoints hold it as a dict.
-    for path in {x[:-1] for x in floors}:
-        if all((*path, field) in floors for field in layer.State._fields):
-            state = {field: floors.pop((*path, field)) for field in layer.State._fields}
-            owner = path[:-1] if path[-1:] == ("stats",) else path
-            floors[owner] = state["inv_temp"]
-            floors.pop((*owner, "log_inv_temp"), None)  # A whole model's state holds it too.
-    return floors
+    leaves = jax.tree.leaves_with_path(
+        calibrated, lambda x: isinstance(x, Calibration) or _layer_floor(x) is not None
+    )
+    return {_path(keys): x if _layer_floor(x) is None else _layer_floor(x) for keys, x in leaves}
 
 
 def _check_floor(floor: Any) -> Array:
@@ -223,12 +239,15 @@ def _check_floor(floor: Any) -> Array:
         is_ceiling = floor.inv_temp > floor.worst_case
         if not checks.is_traced(is_ceiling) and np.any(is_ceiling):
             raise ValueError(
-                'calibrated comes from the "kl" or "ess" criterion, so it is the largest λ allowed '
-                'and no floor. Calibrate with "error" or "regret".'
+                "calibrated comes from a criterion that limits λ from above, so it is the largest "
+                'λ allowed and no floor. Calibrate with "error" or "regret".'
             )
         floor = jnp.where(is_ceiling, jnp.nan, floor.inv_temp)
     floor, _ = _checked("calibrated", floor, lambda x: ~(x < 0), "at least 0 (λ, not log λ)")
-    return lax.stop_gradient(floor)
+    floor = lax.stop_gradient(floor)
+    if floor.dtype.itemsize < 4:  # It may have been rounded down, as by `optax.inject_hyperparams`.
+        floor = jnp.where(floor > 0, jnp.nextafter(floor, jnp.inf), floor)
+    return floor
 
 
 def _floor_of(path: _Path, floors: dict[_Path, Any]) -> Any:

@@ -6,9 +6,11 @@ import os
 import pickle
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +18,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import NamedSharding, PartitionSpec
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jsoftmin as jsm
 from jsoftmin.batches import Batch, PartialCalibration, _blocks, _scores
@@ -41,7 +43,7 @@ def partial_of(*batches, tol=TOL, **settings):
 
 def assert_same(result, expected):
     assert [(x.dtype, x.shape) for x in result] == [(x.dtype, x.shape) for x in expected]
-    assert_array_equal(result[1:], expected[1:])
+    chex.assert_trees_all_equal(result[1:], expected[1:])
     assert_allclose(result.inv_temp, expected.inv_temp, 200 * np.finfo(result.inv_temp.dtype).eps)
 
 
@@ -90,7 +92,7 @@ def test_arguments_by_instance(rng):
     tol, rtol = rng.uniform(0.05, 0.2, (2, len(COSTS)))
     weights[0] = 0  # The whole of the first batch.
     whole = Batch(np.where(where, COSTS, np.nan), where, weights, tol, rtol)
-    parts = zip(*(np.split(x, CUTS) for x in whole), strict=True)
+    parts = zip(*(np.split(x, CUTS) for x in whole[:5]), strict=True)
     expected = jsm.calibrate(**whole._asdict())
     assert expected.num_instances < len(COSTS)
     assert_same(jsm.calibrate_batches(itertools.starmap(Batch, parts)), expected)
@@ -206,6 +208,32 @@ def test_a_bad_cost_is_named_and_loses_nothing(bad):
     assert_same(partial.finish(), partial_of(COSTS).finish())
 
 
+def test_threads_lose_no_batch():
+    partial, batches = PartialCalibration(TOL), np.split(COSTS, 10)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(partial.add, batches))
+    assert partial.num_instances == len(COSTS)
+    assert_allclose(partial.finish().inv_temp, kth(THRESHOLDS), 1e-4)
+
+
+def test_groups_and_sample_weights_are_merged_and_saved(tmp_path, rng):
+    groups, ratios = rng.integers(2, size=len(COSTS)), rng.random(len(COSTS)) * 1e-200
+    first, second = (
+        partial_of(Batch(COSTS[i], groups=groups[i], sample_weight=ratios[i]), num_groups=2)
+        for i in (np.s_[:40], np.s_[40:])
+    )
+    first.save(tmp_path / "x")
+    second.merge(PartialCalibration.load(tmp_path / "x"))
+    options = {"groups": groups, "num_groups": 2, "sample_weight": ratios, "test_weight": 1e-200}
+    assert_same(second.finish(test_weight=1e-200), jsm.calibrate(COSTS, TOL, **options))
+    with pytest.raises(ValueError, match="sample_weight and test_weight go together"):
+        second.finish()
+    with pytest.raises(ValueError, match="groups and num_groups go together"):
+        second.add(COSTS)
+    with pytest.raises(ValueError, match="only some batches"):
+        second.add(Batch(COSTS, groups=0))
+
+
 def test_an_interrupt_leaves_whole_batches():
     def interrupt(_):
         raise KeyboardInterrupt
@@ -235,7 +263,7 @@ LATE = np.where(np.arange(1500) == 1300, -1.0, 1.0)
         (never_read(), {"weights": [1, -1]}, ValueError, "weights must be finite"),
         (never_read(), {"weights": [1, 1], "max_candidates": 3}, ValueError, "weights has shape"),
         (never_read(), {"max_candidates": 0}, ValueError, "at least 1"),
-        (never_read(), {"max_candidates": 2.5}, TypeError, "an integer"),
+        (never_read(), {"max_candidates": 2.5}, TypeError, "a static integer"),
         ([], {}, ValueError, "no batches"),
         ("costs.npy", {}, TypeError, "mmap_mode"),
         ([COSTS], {"tol": None}, ValueError, "tol is required"),
@@ -320,7 +348,7 @@ def test_counts_are_exact_past_2_to_the_24_in_few_bytes():
     tracemalloc.start()
     try:
         partial.add(np.broadcast_to(np.float32(0), (flat - 2**19, 2)))
-        tracemalloc.reset_peak()  # NumPy 2.5 counts an array twice while it is resized in place.
+        tracemalloc.reset_peak()  # The blocks being solved are not what is measured.
         result = partial.finish(Fraction(8, flat + 21))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -381,13 +409,37 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     partial_of(COSTS[:9]).save(tmp_path / "x")
     partial = partial_of(COSTS[:20])
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space") as failure:
+    with pytest.raises(OSError, match="No space"):
         partial.save(tmp_path / "x")
     assert os.listdir(tmp_path) == ["x"]
     assert PartialCalibration.load(tmp_path / "x").num_instances == 9
-    partial.add(COSTS[20:])  # The traceback still holds a view of the scores.
-    assert failure.traceback
+    partial.add(COSTS[20:])
     assert_allclose(partial.finish().inv_temp, kth(THRESHOLDS), 1e-4)
+
+
+def test_saving_keeps_a_link_and_a_mode(tmp_path):
+    (tmp_path / "x").touch(0o600)
+    (tmp_path / "link").symlink_to("x")
+    partial_of(COSTS[:9]).save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "x").stat().st_mode & 0o777 == 0o600
+    assert PartialCalibration.load(tmp_path / "x").num_instances == 9
+
+
+def test_files_of_version_2_still_load():
+    # It holds [0, gap / 50] for gap from 1 to 19, in groups gap % 2, with weights 2.
+    result = PartialCalibration.load(FIXTURES / "partial-v2.npz").finish(0.2, test_weight=2)
+    expected = oracle.thresholds(np.array([[0, 16 / 50], [0, 17 / 50]]), 0.1)
+    assert_allclose(result.inv_temp, expected, 1e-4)
+
+
+def test_version_1_keeps_its_meaning_of_an_infinite_cost(tmp_path):
+    PartialCalibration.load(FIXTURES / "partial-v1-kl.npz").save(tmp_path / "x")
+    old = PartialCalibration.load(tmp_path / "x")
+    with pytest.raises(ValueError, match="differ in masks_infinite_costs"):
+        old.merge(PartialCalibration(0.1, criterion="kl"))
+    old.add([[0, np.inf]] * 100)  # With the infinite cost masked, every λ will do.
+    assert old.finish(0.5).inv_temp == np.inf
 
 
 def test_files_of_version_1_still_load():
@@ -416,15 +468,16 @@ def rewritten(scores=None, **changes):
         (b"", "damaged"),
         (rewritten()[:-30], "damaged"),
         (rewritten(np.float32([1.5] * 9)).replace(b"\xc0?", b"\xc1?", 1), "damaged.*CRC"),
+        (rewritten(np.ones(6000, "f4")).replace(b"(6000,)", b"(2000,)"), "damaged.*CRC"),
         (pickle.dumps([1]), "not a saved"),
         (rewritten(format="other"), "not a saved"),
-        (rewritten(version=2), "version 2.*Upgrade"),
+        (rewritten(version=3), "version 3.*Upgrade"),
         (rewritten(settings={"tol": -1}), "damaged.*tol must"),
         (rewritten(np.float32([1, np.nan])), "damaged"),
         (rewritten(np.ones(3)), "damaged"),
         (rewritten(np.array([{}])), "damaged.*allow_pickle"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_files(tmp_path, content, message):
     (tmp_path / "x").write_bytes(content)

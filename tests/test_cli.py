@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -74,16 +75,32 @@ def test_any_real_array(calibrate, tmp_path, dtype, order):
         "rtol": None,
         "criterion": "error",
         "confidence": None,
+        "dtype": "float32",
     }
 
 
 @pytest.mark.parametrize("offset", [1e12, 2**62])
 def test_a_large_offset_is_not_rounded_away(calibrate, tmp_path, offset):
     np.save(tmp_path / "x.npy", COSTS + offset)
-    assert_allclose(calibrate(tmp_path / "x.npy")["inv_temp"], EXPECTED, 1e-10)
+    assert_allclose(calibrate(tmp_path / "x.npy")["inv_temp"], EXPECTED, 1e-4)
+    assert_allclose(calibrate(tmp_path / "x.npy", "--float64")["inv_temp"], EXPECTED, 1e-10)
     np.save(tmp_path / "x.npy", (offset - COSTS).T)
-    result = calibrate(tmp_path / "x.npy", "--maximize", "--axis", "0")
+    result = calibrate(tmp_path / "x.npy", "--maximize", "--axis", "0", "--float64")
     assert_allclose(result["inv_temp"], EXPECTED, 1e-10)
+
+
+def test_the_default_result_is_safe_in_both_types(calibrate, saved, rng, dtype, capsys):
+    costs = rng.random((1000, 10)) * 200
+    inv_temp = calibrate(*saved(costs), "--tol", 0.1)["inv_temp"]
+    assert jsm.coverage(costs, inv_temp, 0.1) >= 0.9
+    assert np.mean(oracle.errors(costs, inv_temp) <= 0.1) >= 0.9
+    main(["calibrate", str(*saved(costs)), "--tol", "0.1"])
+    assert "float32 and float64" in capsys.readouterr().out
+
+
+def test_bfloat16_as_jax_saves_it(calibrate, tmp_path):
+    jnp.save(tmp_path / "x.npy", jnp.asarray(COSTS, jnp.bfloat16))
+    assert_allclose(calibrate(tmp_path / "x.npy")["inv_temp"], EXPECTED, 1e-4)
 
 
 def test_other_goals(calibrate, tmp_path):
@@ -99,26 +116,26 @@ def test_other_goals(calibrate, tmp_path):
 def test_archives(calibrate, tmp_path):
     np.savez_compressed(tmp_path / "one.npz", COSTS)
     np.savez(tmp_path / "two.npz", labels=np.array([{}]), costs=COSTS)
-    assert_allclose(calibrate(tmp_path / "one.npz")["inv_temp"], EXPECTED, 1e-10)
-    assert_allclose(calibrate(tmp_path / "two.npz", "--key", "costs")["inv_temp"], EXPECTED, 1e-10)
+    assert_allclose(calibrate(tmp_path / "one.npz", "--float64")["inv_temp"], EXPECTED, 1e-10)
+    result = calibrate(tmp_path / "two.npz", "--key", "costs", "--float64")
+    assert_allclose(result["inv_temp"], EXPECTED, 1e-10)
 
 
-def test_several_files_are_pooled_in_the_widest_type(calibrate, saved, tmp_path):
+def test_several_files_are_pooled_whatever_their_types(calibrate, saved, tmp_path):
     paths = saved(COSTS[0], COSTS[1:13].astype("f2").reshape(3, 4, 5), COSTS[13:20] + 2**62)
     np.savez(tmp_path / "rest.npz", np.asfortranarray(COSTS[20:], ">f4"))
-    result = calibrate(*paths, tmp_path / "rest.npz")
+    result = calibrate(*paths, tmp_path / "rest.npz", "--float64")
     assert (result["rank"], result["num_instances"]) == (36, 39)
     assert_allclose(result["inv_temp"], EXPECTED, 1e-10)
 
 
 @pytest.mark.parametrize(("axis", "order"), [(0, "C"), (1, "F"), (2, "C"), (2, "F")])
-def test_a_file_of_many_windows(calibrate, refusal, saved, rng, monkeypatch, axis, order):
-    monkeypatch.setattr("jsoftmin._cli.windows._MAP_BYTES", 1000)
-    monkeypatch.setattr("jsoftmin._cli.windows._STRIPS", 2)
+def test_a_file_of_many_windows(calibrate, refusal, saved, rng, axis, order):
     rows = rng.random((3, 600, 5)) * 40
     costs = np.array(np.moveaxis(rows, -1, axis), order=order)
     expected = np.sort(oracle.thresholds(rows.reshape(-1, 5), 4))[1620]
-    assert_allclose(calibrate(*saved(costs), "--axis", axis)["inv_temp"], expected, 1e-10)
+    result = calibrate(*saved(costs), "--axis", axis, "--float64")
+    assert_allclose(result["inv_temp"], expected, 1e-10)
     np.moveaxis(costs, axis, -1)[2, 555, 4] = np.nan
     message = refusal(*saved(np.zeros_like(costs), costs), "--axis", axis)
     assert "1.npy': costs has nan in instance (2, 555), candidate 4" in message
@@ -127,7 +144,8 @@ def test_a_file_of_many_windows(calibrate, refusal, saved, rng, monkeypatch, axi
 def test_files_of_different_widths(calibrate, refusal, saved):
     message = refusal(*saved(COSTS * np.nan, COSTS[:, :3]))
     assert re.search(r"1\.npy': .* 3 candidates.* have 5.*--max-candidates", message)
-    result = calibrate(*saved(COSTS[:9, :3], COSTS[9:]), "--max-candidates", 5, "--alpha", 0.5)
+    options = "--max-candidates", 5, "--alpha", 0.5, "--float64"
+    result = calibrate(*saved(COSTS[:9, :3], COSTS[9:]), *options)
     thresholds = [*oracle.thresholds(COSTS[:9, :3], 4), *oracle.thresholds(COSTS[9:], 4)]
     assert_allclose(result["inv_temp"], np.median(thresholds), 1e-10)
 
@@ -202,6 +220,7 @@ def zip_of_text(file):
         (lambda f: np.save(f, np.zeros(3, "f4,f4")), [], "non-numeric"),
         (lambda f: np.save(f, COSTS * 1j), [], "complex"),
         (lambda f: np.save(f, COSTS[:0]), [], "array is empty"),
+        (lambda f: np.save(f, COSTS[..., None]), [], "length 1.*--axis"),
         (lambda f: np.save(f, 3.0), [], "a single number"),
         (lambda f: np.save(f, [[1, 2], [1, np.nan]]), [], "nan in instance 1"),
         (lambda f: np.savez(f), [], "archive is empty"),

@@ -224,6 +224,23 @@ def test_an_unusable_floor_leaves_the_last_in_force():
     assert descend(floored(1e6), {"inv_temp": np.float16(5)})["inv_temp"] == 0
 
 
+def test_a_floor_that_optax_rounds_is_not_lost():
+    optimizer = optax.chain(optax.sgd(100.0), optax.inject_hyperparams(keep_calibrated)(20.05))
+    after = descend(optimizer, {"inv_temp": jnp.bfloat16(30)})
+    assert 20.05 <= float(after["inv_temp"]) < 20.2
+
+
+def test_with_a_line_search():
+    def loss(params, calibrated=None):  # The line search hands it every extra argument.
+        return params["inv_temp"] ** 2
+
+    optimizer, params = optax.chain(optax.lbfgs(), keep_calibrated()), {"inv_temp": jnp.float32(5)}
+    value, grad = jax.value_and_grad(loss)(params)
+    extra = {"value": value, "grad": grad, "value_fn": loss, "calibrated": 4.5}
+    updates, _ = optimizer.update(grad, optimizer.init(params), params, **extra)
+    assert optax.apply_updates(params, updates)["inv_temp"] == 4.5
+
+
 def test_a_step_can_be_differentiated():
     def after(start):
         return descend(floored(2.0), {"inv_temp": start})["inv_temp"]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jsoftmin as jsm
-from jsoftmin._cli.windows import add_files, naming
+from jsoftmin._cli.files import add_files, naming
 from jsoftmin._criteria import CRITERIA
 from jsoftmin._quantile.rank import check_level
 from jsoftmin.batches import PartialCalibration
@@ -41,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--max-candidates", type=int, metavar="N", help="let files differ in width, up to N"
     )
     calibrate.add_argument("--maximize", action="store_true", help="the values are rewards")
+    calibrate.add_argument(
+        "--float64", action="store_true", help="a slightly softer inv_temp, for use in float64 only"
+    )
     calibrate.add_argument("--json", action="store_true", help="print one JSON object")
 
     reproduce = commands.add_parser("reproduce", help="compute the paper's tables and figures")
@@ -78,7 +81,9 @@ def _calibrate(options: argparse.Namespace) -> str:
     check_level(options.alpha, options.confidence)
     names = ("tol", "rtol", "alpha", "criterion", "confidence")
     goal = {name: getattr(options, name) for name in names}
-    with jax.enable_x64():  # A float64 file is not rounded. A float32 one stays float32.
+    # Float32's margin is the wider one, so its result is safe in both types.
+    dtype = np.float64 if options.float64 else np.float32
+    with jax.enable_x64(options.float64):
         partial = PartialCalibration(
             options.tol,
             rtol=options.rtol,
@@ -86,11 +91,12 @@ def _calibrate(options: argparse.Namespace) -> str:
             criterion=options.criterion,
             max_candidates=options.max_candidates,
         )
-        add_files(partial, options.files, options.key, options.axis)
+        add_files(partial, options.files, options.key, options.axis, dtype)
         result = partial.finish(options.alpha, confidence=options.confidence)
         if not options.json:
             return _report(result, **goal)
         fields = {name: value.item() for name, value in result._asdict().items()}
+        fields["dtype"] = dtype.__name__
     # JSON has no infinity.
     return json.dumps({name: "inf" if x == np.inf else x for name, x in (fields | goal).items()})
 
@@ -127,9 +133,11 @@ def _report(
     source = f"rank {result.rank:,} of {result.num_instances:,} instances"
     if result.is_fallback:
         source = f"the worst case: too few instances ({result.num_instances:,})"
+    types = "float64 only" if result.inv_temp.dtype == np.float64 else "float32 and float64"
     # All the digits, since a temperature rounded down would lose the guarantee.
     return (
         f"target               {target}\n"
         f"calibrated inv_temp  {result.inv_temp!s} ({source})\n"
-        f"worst-case inv_temp  {result.worst_case!s}"
+        f"worst-case inv_temp  {result.worst_case!s}\n"
+        f"safe in              {types}"
     )

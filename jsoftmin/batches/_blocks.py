@@ -25,6 +25,8 @@ class Batch(NamedTuple):
       weights: A prior in place of the shared one.
       tol: A tolerance in place of the shared one.
       rtol: A relative tolerance in place of the shared one.
+      groups: As in `calibrate`. Every batch needs them if `num_groups` is set.
+      sample_weight: As in `calibrate`, on one scale. Give it with every batch or with none.
     """
 
     costs: Any
@@ -32,25 +34,8 @@ class Batch(NamedTuple):
     weights: Any = None
     tol: Any = None
     rtol: Any = None
-
-
-class Block(NamedTuple):
-    """Some instances of a batch as rows, then padding.
-
-    Attributes:
-      rows: The arrays, with the candidates last.
-      start: The index in the batch of the first instance.
-      shape: The batch shape of the instances, before they became rows.
-    """
-
-    rows: Batch
-    start: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    def instance(self, row: int) -> int | tuple[int, ...]:
-        """A row's index in the batch."""
-        index = tuple(np.add(self.start, np.unravel_index(row, self.shape)).astype(int).tolist())
-        return index if len(index) > 1 else sum(index)
+    groups: Any = None
+    sample_weight: Any = None
 
 
 def as_batch(item: Any) -> Batch:
@@ -80,55 +65,51 @@ def split_shape(shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int
     return given.batch_shape, shape[given.axis]
 
 
-def blocks(batch: Batch, axis: int, width: int) -> Iterator[Block]:
-    """Reads the batch a block at a time. Rows shorter than `width` get masked candidates."""
+def blocks(batch: Batch, axis: int, width: int) -> Iterator[tuple[tuple[slice, ...], Batch]]:
+    """Each block's slices of the batch shape, and its instances as padded rows of this width."""
     shape = tuple(batch.costs.shape)
     batch_shape, length = split_shape(shape, axis)
-    axis %= len(shape)
-    whole = _broadcast(batch, axis, batch_shape)
-    if length < width and whole.where is None:
-        whole = whole._replace(where=np.broadcast_to(True, shape))
-    strides = np.delete(getattr(whole.costs, "strides", range(len(shape), 0, -1)), axis)
-    size = _block_rows(math.prod(batch_shape), width)
+    axis, size = axis % len(shape), _block_rows(math.prod(batch_shape), width)
+    # Slicing a JAX array would compile a program for each shape.
+    costs = np.asarray(batch.costs) if isinstance(batch.costs, jax.Array) else batch.costs
+    strides = np.delete(getattr(costs, "strides", range(len(shape), 0, -1)), axis)
+    where = True if batch.where is None and length < width else batch.where
+    weights = batch.weights
+    if weights is not None:
+        weights = along_axis(np.asarray(checks.as_real("weights", weights)), axis, len(shape))
+    where, weights = _broadcast("where", where, shape), _broadcast("weights", weights, shape)
+    others = {
+        name: _broadcast(name, getattr(batch, name), batch_shape) for name in Batch._fields[3:]
+    }
+
+    def as_rows(array: Any, window: tuple[slice, ...], fill: float) -> Any:
+        if array is None:
+            return None
+        part = checks.as_real("costs", array[(*window[:axis], slice(None), *window[axis:])])
+        return _padded(np.moveaxis(part, axis, -1).reshape(-1, length), (size, width), fill)
 
     for window in _windows(batch_shape, np.argsort(np.abs(strides)).tolist(), size):
-        index = (*window[:axis], slice(None), *window[axis:])
-        extent = tuple(x.stop - x.start for x in window)
-        costs, where, weights = (None if x is None else _as_rows(x[index], axis) for x in whole[:3])
-        if weights is not None and not weights.any():  # Empty instances, not a prior of all 0.
-            where, weights = np.zeros(weights.shape, bool), np.ones_like(weights)
-        tol, rtol = (None if x is None else np.ravel(x[window]) for x in whole[3:])
-        rows = Batch(
-            _padded(costs, (size, width), 0),
-            _padded(where, (size, width), False),
-            _padded(weights, (size, width), 1),
-            _padded(tol, (size,), 1),
-            _padded(rtol, (size,), 1),
-        )
-        yield Block(rows, tuple(x.start for x in window), extent)
+        mask, prior = as_rows(where, window, False), as_rows(weights, window, 0)
+        if prior is not None and not prior.any():  # Empty instances, not a prior of all 0.
+            mask, prior = np.zeros(prior.shape, bool), np.ones_like(prior)
+        rest = {
+            k: _padded(np.ravel(x[window]), (size,), 1) for k, x in others.items() if x is not None
+        }
+        yield window, Batch(as_rows(costs, window, 0), mask, prior, **rest)
 
 
-def _broadcast(batch: Batch, axis: int, batch_shape: tuple[int, ...]) -> Batch:
-    """Views of the other arguments at full size, so that one index slices them all."""
-    shape = tuple(batch.costs.shape)
+def _broadcast(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    """A view at full size, so that one index slices it and the costs."""
+    if value is None:
+        return None
+    array = np.asarray(checks.as_real(name, value))
+    checks.check_broadcasts(name, array.shape, shape, "its batch")
+    return np.broadcast_to(array, shape)
 
-    def spread(name: str, value: Any, to: tuple[int, ...], what: str) -> Any:
-        if value is None:
-            return None
-        array = np.asarray(checks.as_real(name, value))
-        if name == "weights":
-            array = along_axis(array, axis, len(to))
-        checks.check_broadcasts(name, array.shape, to, what)
-        return np.broadcast_to(array, to)
 
-    return Batch(
-        # Slicing a JAX array would compile a program for each shape.
-        np.asarray(batch.costs) if isinstance(batch.costs, jax.Array) else batch.costs,
-        spread("where", batch.where, shape, "the shape of costs"),
-        spread("weights", batch.weights, shape, "the shape of costs"),
-        spread("tol", batch.tol, batch_shape, "the batch shape"),
-        spread("rtol", batch.rtol, batch_shape, "the batch shape"),
-    )
+def _padded(array: np.ndarray, shape: tuple[int, ...], fill: float) -> np.ndarray:
+    padding = [(0, full - n) for full, n in zip(shape, array.shape, strict=True)]
+    return array if array.shape == shape else np.pad(array, padding, constant_values=fill)
 
 
 def _block_rows(count: int, width: int) -> int:
@@ -151,16 +132,3 @@ def _windows(
     for corner in itertools.product(*(range(0, shape[i], steps[i]) for i in order)):
         starts = sorted(zip(order, corner, strict=True))
         yield tuple(slice(start, min(start + steps[i], shape[i])) for i, start in starts)
-
-
-def _as_rows(window: Any, axis: int) -> np.ndarray:
-    array = checks.as_real("costs", window)
-    return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
-
-
-def _padded(array: np.ndarray | None, shape: tuple[int, ...], fill: float) -> np.ndarray | None:
-    if array is None or array.shape == shape:
-        return array
-    padded = np.full(shape, fill, array.dtype)
-    padded[tuple(map(slice, array.shape))] = array
-    return padded

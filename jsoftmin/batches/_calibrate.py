@@ -5,13 +5,15 @@ from fractions import Fraction
 
 from jax.typing import ArrayLike
 
+from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._calibrate.conclude import Calibration
-from jsoftmin._quantile.rank import check_level
+from jsoftmin._quantile.rule import check_rule
 from jsoftmin.batches._blocks import Batch
-from jsoftmin.batches._partial import PartialCalibration
+from jsoftmin.batches._partial import REFUSED, PartialCalibration
 
 
+@checks.refuses(**REFUSED)
 def calibrate_batches(
     batches: Iterable[Values | Batch],
     tol: float | None = None,
@@ -24,6 +26,8 @@ def calibrate_batches(
     criterion: str = "error",
     normalize: bool = True,
     confidence: ArrayLike | None = None,
+    num_groups: int | None = None,
+    test_weight: Values | None = None,
     max_candidates: int | None = None,
     progress: bool = True,
 ) -> Calibration:
@@ -34,8 +38,8 @@ def calibrate_batches(
 
     Args:
       batches: Any iterable, read once, of arrays of costs of any sizes. An item may be a
-        `jsoftmin.batches.Batch`, which adds a mask, prior or tolerance. A single array, such as a
-        `numpy.memmap`, is one batch.
+        `jsoftmin.batches.Batch`, which adds a mask, prior, tolerance, groups or sample weights. A
+        single array, such as a `numpy.memmap`, is one batch.
       tol: The tolerance τ > 0, a scalar.
       alpha: As in `calibrate`.
       rtol: As in `threshold`, a scalar.
@@ -45,6 +49,8 @@ def calibrate_batches(
       criterion: As in `calibrate`.
       normalize: As in `softmin`.
       confidence: As in `calibrate`.
+      num_groups: As in `calibrate`. Each `Batch` brings its `groups`.
+      test_weight: As in `calibrate`. Each `Batch` brings its `sample_weight`.
       max_candidates: Lets the batches differ in their number of candidates, up to this. The
         missing ones count as masked, and the worst case holds for this many.
       progress: Whether to show a progress bar, if standard error is a terminal.
@@ -60,7 +66,14 @@ def calibrate_batches(
       >>> print(f"{result.inv_temp:.2f} of {result.worst_case:.2f}, rank {result.rank}")
       5.74 of 6.93, rank 18
     """
-    check_level(alpha, confidence)
+    # Bad arguments are refused before any batch is read.
+    check_rule(
+        (),
+        alpha,
+        confidence,
+        sample_weight=None if test_weight is None else 1,
+        test_weight=test_weight,
+    )
     partial = PartialCalibration(
         tol,
         rtol=rtol,
@@ -68,7 +81,8 @@ def calibrate_batches(
         maximize=maximize,
         criterion=criterion,
         normalize=normalize,
+        num_groups=num_groups,
         max_candidates=max_candidates,
     )
     partial.extend(batches, axis=axis, progress=progress)
-    return partial.finish(alpha, confidence=confidence)
+    return partial.finish(alpha, confidence=confidence, test_weight=test_weight)

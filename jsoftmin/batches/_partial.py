@@ -1,8 +1,9 @@
-"""The partial result: one score an instance, with the settings that give it its meaning."""
+"""The partial result: one threshold an instance, with the settings that give it its meaning."""
 
 import dataclasses
 import math
 import os
+import threading
 import uuid
 from collections.abc import Callable, Iterable
 from fractions import Fraction
@@ -10,28 +11,49 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jsoftmin._backend.mesh import is_on_one_cpu
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
-from jsoftmin._calibrate.conclude import Calibration, from_quantile
+from jsoftmin._calibrate.conclude import Calibration, conclude, from_quantile
+from jsoftmin._calibrate.scores import Scores, oriented
+from jsoftmin._quantile.pool import check_pool
 from jsoftmin._quantile.quantile import Quantile
 from jsoftmin._quantile.rank import check_count, conformal_rank
+from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._threshold.goal import Goal
 from jsoftmin.batches import _storage
-from jsoftmin.batches._blocks import Batch, as_batch, blocks, split_shape
-from jsoftmin.batches._scores import Scores, Settings, score_blocks, score_whole, working_type
+from jsoftmin.batches._blocks import Batch, as_batch, split_shape
+from jsoftmin.batches._scores import (
+    Kept,
+    Settings,
+    joined,
+    kth_threshold,
+    solve_blocks,
+    solve_whole,
+    working_type,
+)
 
 _DEVICE_SHAPES = 4  # Batches of this many shapes are solved where they lie; others, in blocks.
+_LOCK = threading.RLock()  # Held only while results are joined or read, never while solving.
+
+REFUSED = {
+    "axis_name": "it runs on the host, outside any mapped axis. Merge partial results instead",
+    "groups": "they come with each batch, as Batch(costs, groups=...)",
+    "sample_weight": "it comes with each batch, as Batch(costs, sample_weight=...)",
+}
 
 
 class PartialCalibration:
     """The thresholds of the instances seen so far. It changes in place, and is not a pytree.
 
-    The arguments are those of `calibrate_batches`. A batch that raises leaves no trace.
+    The arguments are those of `calibrate_batches`. A batch that raises leaves no trace, and
+    several threads may add at once.
 
     Examples:
       >>> from jsoftmin.batches import PartialCalibration
@@ -43,6 +65,7 @@ class PartialCalibration:
       5.74 from 19
     """
 
+    @checks.refuses(**REFUSED)
     def __init__(
         self,
         tol: float | None = None,
@@ -52,18 +75,23 @@ class PartialCalibration:
         maximize: bool = False,
         criterion: str = "error",
         normalize: bool = True,
+        num_groups: int | None = None,
         max_candidates: int | None = None,
     ) -> None:
         tol, rtol = _shared("tol", tol, 0), _shared("rtol", rtol, 0)
         prior = _shared("weights", weights, 1)
-        self._settings = Settings(tol, rtol, prior, bool(maximize), criterion, bool(normalize))
+        groups = None if num_groups is None else checks.static_integer("num_groups", num_groups, 1)
+        self._settings = Settings(
+            tol, rtol, prior, bool(maximize), criterion, bool(normalize), groups
+        )
         self._pads = max_candidates is not None
         self._width = (
             None
             if max_candidates is None
             else checks.static_integer("max_candidates", max_candidates, 1)
         )
-        self._scores: Scores | None = None
+        self._parts: list[Kept] = []
+        self._size = 0
         self._varies = False  # Whether any batch came with its own prior or tolerance.
         self._sources: set[str] = set()  # Two results that share one of these share instances.
         self._device_shapes: set[tuple[int, ...]] = set()
@@ -73,7 +101,7 @@ class PartialCalibration:
     @property
     def num_instances(self) -> int:
         """n so far, which leaves out instances with no finite candidate."""
-        return 0 if self._scores is None else self._scores.size
+        return self._size
 
     def add(
         self,
@@ -99,37 +127,28 @@ class PartialCalibration:
             return
         batch_shape, length = split_shape(shape, axis)
         check_count(self.num_instances + math.prod(batch_shape))
+        check_pool(batch_shape, batch.groups, self._settings.num_groups, batch.sample_weight)
         width, dtype = self._width or length, working_type(batch.costs.dtype)
-        if length > width or (length < width and not self._pads):
-            expected = "max_candidates is" if self._pads else "earlier ones have"
-            raise ValueError(
-                f"these instances have {length} candidates, and {expected} {width}. If that is "
-                "intended, set max_candidates to the most that any instance will have."
-            )
-        if self._dtype not in (None, dtype.name):
-            raise ValueError(
-                f"these costs are computed in {dtype}, and earlier ones were in {self._dtype}. "
-                "Cast them all to the type that you will deploy in."
-            )
+        none = Kept(
+            np.zeros(0, dtype), *(x if x is None else np.zeros(0, np.int32) for x in batch[-2:])
+        )
+        self._check_like(none, length)
 
         if length == width and self._stays_on_device(batch.costs):
-            results = score_whole(self._settings, batch, axis)
+            results = solve_whole(self._settings, batch, axis)
         else:
-            results = score_blocks(self._settings, blocks(batch, axis, width))
-        scores = self._scores or Scores(np.zeros(0, dtype))
-        before = scores.size
-        try:
-            for values, read in results:
-                scores.extend(values)
-                if on_read:
-                    on_read(read)
-        except BaseException:
-            scores.size = before
-            raise
-        self._scores, self._width = scores, width
-        self._varies |= any(x is not None for x in (batch.weights, batch.tol, batch.rtol))
-        if scores.size and not self._sources:
-            self._sources.add(uuid.uuid4().hex)
+            results = solve_blocks(self._settings, batch, axis, width)
+        parts = []
+        for part, read in results:
+            parts.append(part)
+            if on_read:
+                on_read(read)
+        with _LOCK:
+            self._check_like(none, length)  # Another thread may have added the first batch.
+            varies = any(x is not None for x in (batch.weights, batch.tol, batch.rtol))
+            self._take(parts or [none], width, varies)
+            if self._size and not self._sources:
+                self._sources.add(uuid.uuid4().hex)
 
     def extend(
         self, batches: Iterable[Values | Batch], *, axis: int = -1, progress: bool = True
@@ -165,63 +184,74 @@ class PartialCalibration:
         """
         if not isinstance(other, PartialCalibration):
             raise TypeError(f"other must be a PartialCalibration, got {type(other).__name__}.")
-        theirs = other._meaning()
-        differences = [
-            name if name == "weights" else f"{name} ({value!r} here, {theirs[name]!r} there)"
-            for name, value in self._meaning().items()
-            if theirs.get(name, value) != value
-        ]
-        if differences:
-            raise ValueError(f"Cannot merge results that differ in {' and '.join(differences)}.")
-        if self._sources & other._sources:
-            raise ValueError("These results share instances, which merging would count twice.")
-        if other._scores is None:
-            return
-        check_count(self.num_instances + other.num_instances)
-        scores = self._scores or Scores(np.zeros(0, other._dtype))
-        scores.extend(other._scores.values)
-        self._scores, self._width = scores, other._width
-        self._varies |= other._varies
-        self._sources |= other._sources
+        with _LOCK:
+            theirs = other._meaning()
+            differences = [
+                name if name == "weights" else f"{name} ({value!r} here, {theirs[name]!r} there)"
+                for name, value in self._meaning().items()
+                if theirs.get(name, value) != value
+            ]
+            if differences:
+                raise ValueError(
+                    f"Cannot merge results that differ in {' and '.join(differences)}."
+                )
+            if self._sources & other._sources:
+                raise ValueError("These results share instances, which merging would count twice.")
+            self._take(other._parts, other._width, other._varies)
+            self._sources |= other._sources
 
     def finish(
-        self, alpha: ArrayLike | Fraction = 0.1, *, confidence: ArrayLike | None = None
+        self,
+        alpha: ArrayLike | Fraction = 0.1,
+        *,
+        confidence: ArrayLike | None = None,
+        test_weight: Values | None = None,
     ) -> Calibration:
         """What `calibrate` gives on all the instances so far. More may be added afterwards.
 
         Raises:
           ValueError: If no batch was added, or if the thresholds are float64 and JAX is not.
         """
-        n = self.num_instances
+        with _LOCK:
+            parts, n, varies = list(self._parts), self._size, self._varies
         rank = int(conformal_rank(n, alpha, confidence=confidence))
-        if self._scores is None or self._width is None:
+        if not parts or self._width is None:
             raise ValueError(
                 "There are no batches to calibrate on. A generator can be read only once."
             )
-        dtype = self._scores.values.dtype
+        dtype = parts[0].thresholds.dtype
         if working_type(dtype) != dtype:
             raise ValueError(
                 "These thresholds were computed in float64, and would not be safe in float32. "
                 "Call finish under jax.enable_x64()."
             )
-        value = dtype.type(np.inf) if rank > n else self._scores.kth_smallest(rank)
-        found: Any = (value, np.int32(rank), np.int32(n), np.bool_(rank > n))
         # The worst case depends on the shapes, the shared prior and the tolerance, not the costs.
-        like = Batch(np.zeros((1, self._width), dtype), tol=np.ones(1) if self._varies else None)
-        return _conclude(*self._settings.check(like), Quantile(*found))
+        like = Batch(np.zeros((1, self._width), dtype), tol=np.ones(1) if varies else None)
+        given, goal = self._settings.check(like)
+        if all(x is None for x in (*parts[0][1:], test_weight)):
+            above = goal.criterion.limits_above
+            value = kth_threshold(parts, n + 1 - rank if above else rank)
+            found: Any = oriented(value, above), np.int32(rank), np.int32(n), np.bool_(rank > n)
+            return _from_quantile(given, goal, Quantile(*found))
+        roots, groups, weight = joined(parts)
+        rule = check_rule(
+            (n,), alpha, confidence, groups, self._settings.num_groups, weight, test_weight
+        )
+        return _conclude(given, goal, roots, rule)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file at exactly `path`, atomically and without pickle."""
-        header = {
-            "settings": dataclasses.asdict(self._settings),
-            "num_candidates": self._width,
-            "pads": self._pads,
-            "dtype": self._dtype,
-            "varies": self._varies,
-            "sources": sorted(self._sources),
-        }
-        scores = np.zeros(0) if self._scores is None else self._scores.values
-        _storage.write(Path(path), header, scores)
+        with _LOCK:
+            header = {
+                "settings": dataclasses.asdict(self._settings),
+                "num_candidates": self._width,
+                "pads": self._pads,
+                "dtype": self._meaning().get("dtype"),
+                "varies": self._varies,
+                "sources": sorted(self._sources),
+            }
+            arrays = joined(self._parts)._asdict() if self._parts else {}
+        _storage.write(Path(path), header, {name: x for name, x in arrays.items() if x is not None})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -230,19 +260,18 @@ class PartialCalibration:
         Raises:
           ValueError: If the file is damaged, of another kind, or of a later format version.
         """
-        header, scores = _storage.read(Path(path))
-        try:
+        header, arrays = _storage.read(Path(path))
+        with _storage.refusing_damage(Path(path)):
+            masks = header["settings"].pop("masks_infinite_costs")
             self = cls(**header["settings"], max_candidates=header["num_candidates"])
-            self._pads, self._varies = bool(header["pads"]), bool(header["varies"])
-            self._sources = set(header["sources"])
+            self._settings = dataclasses.replace(self._settings, masks_infinite_costs=masks)
+            self._pads, self._sources = bool(header["pads"]), set(header["sources"])
             if header["dtype"] is not None:
                 dtype = checks.working_dtype(np.dtype(header["dtype"]))
-                scores = scores.astype(dtype, casting="equiv", copy=False)
-                if scores.ndim != 1 or np.isnan(scores.max(initial=0)):
-                    raise ValueError("its scores are not a list of numbers")
-                self._scores = Scores(scores)
-        except (KeyError, TypeError, ValueError) as error:
-            raise _storage.damaged(Path(path), error) from None
+                roots = arrays.pop("thresholds").astype(dtype, casting="equiv", copy=False)
+                if roots.ndim != 1 or not roots.min(initial=0) >= 0:
+                    raise ValueError("its thresholds are not a list of non-negative numbers")
+                self._take([Kept(roots, **arrays)], self._width, bool(header["varies"]))
         return self
 
     def __repr__(self) -> str:
@@ -252,14 +281,36 @@ class PartialCalibration:
         fields = ", ".join(f"{name}={x!r}" for name, x in shown.items() if x is not None)
         return f"PartialCalibration({fields})"
 
-    @property
-    def _dtype(self) -> str | None:
-        return None if self._scores is None else self._scores.values.dtype.name
+    def _take(self, parts: list[Kept], width: int | None, varies: bool) -> None:
+        size = self._size + sum(len(part.thresholds) for part in parts)
+        check_count(size)
+        self._parts += parts
+        self._size, self._width, self._varies = size, self._width or width, self._varies or varies
+
+    def _check_like(self, part: Kept, length: int) -> None:
+        """Refuses a batch that does not go with the earlier ones."""
+        width, first = self._width or length, self._parts[0] if self._parts else part
+        if length > width or (length < width and not self._pads):
+            expected = "max_candidates is" if self._pads else "earlier ones have"
+            raise ValueError(
+                f"these instances have {length} candidates, and {expected} {width}. If that is "
+                "intended, set max_candidates to the most that any instance will have."
+            )
+        if part.thresholds.dtype != first.thresholds.dtype:
+            raise ValueError(
+                f"these costs are computed in {part.thresholds.dtype}, and earlier ones were in "
+                f"{first.thresholds.dtype}. Cast them all to the type that you will deploy in."
+            )
+        if (part.sample_weight is None) != (first.sample_weight is None):
+            raise ValueError("only some batches have a sample_weight. Give it with all, or none.")
 
     def _meaning(self) -> dict[str, Any]:
-        """What two results must agree on. The first batch settles the last two."""
-        found = {"num_candidates": self._width, "dtype": self._dtype}
-        return vars(self._settings) | {name: x for name, x in found.items() if x is not None}
+        """What two results must agree on. The first batch settles some of it."""
+        meaning = vars(self._settings) | ({"num_candidates": self._width} if self._width else {})
+        for first in self._parts[:1]:
+            meaning["dtype"] = first.thresholds.dtype.name
+            meaning["has_sample_weight"] = first.sample_weight is not None
+        return meaning
 
     def _stays_on_device(self, costs: Any) -> bool:
         """Whether to spare a sharded batch, or one on an accelerator, the trip through the host."""
@@ -281,8 +332,16 @@ def progress_bar(total: int | None, wanted: bool) -> Any:
 
 
 @jax.jit
-def _conclude(given: Arguments, goal: Goal, found: Quantile) -> Calibration:
+def _from_quantile(given: Arguments, goal: Goal, found: Quantile) -> Calibration:
     return from_quantile(found, goal.worst_case(given), goal.criterion.limits_above)
+
+
+@jax.jit
+def _conclude(given: Arguments, goal: Goal, roots: Array, rule: Rule) -> Calibration:
+    counted = jnp.ones_like(roots, bool)
+    return conclude(
+        Scores(roots, counted, goal.worst_case(given), goal.criterion.limits_above), rule
+    )
 
 
 def _count_ahead(batches: Iterable[Any], axis: int) -> int | None:

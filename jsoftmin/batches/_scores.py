@@ -1,26 +1,44 @@
-"""The scores of a batch's instances, and an array that grows to hold them all."""
+"""Solves a batch on the device, and keeps the thresholds of its instances on the host."""
 
+import bisect
 import dataclasses
+import functools
+import itertools
 import math
-import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from jsoftmin._base import checks
-from jsoftmin._calibrate.scores import oriented, refuse_bad_costs
+from jsoftmin._calibrate.scores import (
+    describe_cost,
+    refuse_bad_costs,
+    thresholds_and_counted,
+)
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._threshold.goal import Goal, check_goal
-from jsoftmin._threshold.threshold import solve_batch
-from jsoftmin.batches._blocks import Batch, Block
+from jsoftmin.batches._blocks import Batch, blocks
+
+
+class Kept(NamedTuple):
+    """What some instances leave behind: 1-D arrays, of which the last two may be None."""
+
+    thresholds: np.ndarray
+    groups: Any = None
+    sample_weight: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The arguments of `calibrate` that all batches share, as plain Python values."""
+    """The arguments of `calibrate` that all batches share, as plain Python values.
+
+    Attributes:
+      masks_infinite_costs: True only for ``"kl"`` and ``"ess"`` in a file of format 1, whose
+        thresholds left out the candidates of cost +inf.
+    """
 
     tol: float | None
     rtol: float | None
@@ -28,103 +46,103 @@ class Settings:
     maximize: bool
     criterion: str
     normalize: bool
+    num_groups: int | None
+    masks_infinite_costs: bool = False
 
     def check(self, batch: Batch, axis: int = -1) -> tuple[Arguments, Goal]:
         """The checked arguments of a batch that fits in memory."""
-        weights = self.weights if batch.weights is None else batch.weights
+        shared = None if self.weights is None else np.array(self.weights)
+        weights = shared if batch.weights is None else batch.weights
         tol = self.tol if batch.tol is None else batch.tol
         rtol = self.rtol if batch.rtol is None else batch.rtol
-        if isinstance(weights, list):  # `as_real` would look at each entry.
-            weights = np.array(weights)
         given = check_arguments(
             batch.costs, axis, weights, batch.where, self.maximize, self.normalize
         )
         return given, check_goal(given, tol, rtol, self.criterion, self.normalize)
 
 
-class Scores:
-    """One array of scores in no order, so that selection can work in place."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self._array, self.size = array, len(array)
-
-    @property
-    def values(self) -> np.ndarray:
-        """A view of the scores."""
-        return self._array[: self.size]
-
-    def extend(self, values: np.ndarray) -> None:
-        """Appends a copy of `values`."""
-        size = self.size + len(values)
-        if size > len(self._array):
-            capacity = max(size, self.size + self.size // 8)
-            try:  # A large array's pages are remapped, not copied.
-                self._array.resize(capacity)
-            except ValueError:  # Something still holds a view.
-                self._array = np.pad(self.values, (0, capacity - self.size))
-        self._array[self.size : size] = values
-        self.size = size
-
-    def kth_smallest(self, rank: int) -> np.floating:
-        """The `rank`-th smallest, from 1."""
-        self.values.partition(rank - 1)
-        return self._array[rank - 1]
-
-
-def score_whole(settings: Settings, batch: Batch, axis: int) -> Iterator[tuple[np.ndarray, int]]:
-    """As `score_blocks`, for a batch that is solved on the devices where it lies."""
+def solve_whole(settings: Settings, batch: Batch, axis: int) -> Iterator[tuple[Kept, int]]:
+    """As `solve_blocks`, for a batch that is solved on the devices where it lies."""
     given, goal = settings.check(batch, axis)
-    size = math.prod(given.batch_shape)
-    yield _collect(given, _solve(given, goal), size), size
+    roots, counted = map(np.asarray, _solve(given, goal, settings.masks_infinite_costs))
+    if np.isnan(roots).any():
+        refuse_bad_costs(given.candidates())
+    yield _keep(batch, roots, counted), roots.size
 
 
-def score_blocks(settings: Settings, blocks: Iterable[Block]) -> Iterator[tuple[np.ndarray, int]]:
-    """For each block, the scores of the instances that count, and the number of instances read.
+def solve_blocks(
+    settings: Settings, batch: Batch, axis: int, width: int
+) -> Iterator[tuple[Kept, int]]:
+    """For each block, what its instances leave behind and how many were read.
 
     Every result has been waited for by the end, so the caller is then free to reuse its arrays.
     """
 
-    def finish(block: Block, given: Arguments, solved: Any) -> tuple[np.ndarray, int]:
-        size = math.prod(block.shape)
+    def start(window: tuple[slice, ...], rows: Batch) -> Callable[[], tuple[Kept, int]]:
         try:
-            return _collect(given, solved, size), size
-        except ValueError as error:
-            raise _renumbered(error, block) from None
+            given, goal = settings.check(rows)
+        except ValueError:  # Checking the whole batch gives the same error, with the right index.
+            like = jax.ShapeDtypeStruct(batch.costs.shape, working_type(batch.costs.dtype))
+            jax.eval_shape(lambda costs: settings.check(batch._replace(costs=costs), axis), like)
+            raise
+        solved = _solve(given, goal, settings.masks_infinite_costs)
+        corner, shape = [x.start for x in window], [x.stop - x.start for x in window]
 
-    running = None
-    for block in blocks:  # Each block is read while the one before is being solved.
-        try:
-            given, goal = settings.check(block.rows)
-        except ValueError as error:
-            raise _renumbered(error, block) from None
-        previous, running = running, (block, given, _solve(given, goal))
-        if previous:
-            yield finish(*previous)
-    if running:
-        yield finish(*running)
+        def describe(value: Any, row: tuple[int], candidate: int) -> str:
+            instance = np.add(corner, np.unravel_index(row[0], shape)).astype(int)
+            return describe_cost(value, tuple(instance.tolist()), candidate)
+
+        def wait() -> tuple[Kept, int]:
+            roots, counted = map(np.asarray, solved)
+            if np.isnan(roots).any():
+                refuse_bad_costs(given.candidates(), describe)
+            is_real = np.arange(len(roots)) < math.prod(shape)
+            return _keep(rows, roots, counted & is_real), math.prod(shape)
+
+        return wait
+
+    # Each block is read while the one before is being solved.
+    started = itertools.chain(itertools.starmap(start, blocks(batch, axis, width)), [None])
+    return (wait() for wait, _ in itertools.pairwise(started) if wait)
+
+
+def kth_threshold(parts: Sequence[Kept], rank: int) -> np.floating:
+    """The `rank`-th smallest, from 1, with no copy. Non-negative floats sort as their bits do."""
+    dtype = parts[0].thresholds.dtype
+    keys = [part.thresholds.view(f"i{dtype.itemsize}") for part in parts]
+    patterns = range(np.array(np.inf, dtype).view(keys[0].dtype).item())
+    found = bisect.bisect_left(
+        patterns, rank, key=lambda x: sum(int(np.count_nonzero(k <= x)) for k in keys)
+    )
+    return keys[0].dtype.type(found).view(dtype)
+
+
+def joined(parts: Sequence[Kept]) -> Kept:
+    """All the parts as one."""
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def working_type(dtype: np.dtype) -> np.dtype:
     """The type that `calibrate` computes in for costs of this type."""
-    return checks.working_dtype(checks.as_floats("costs", np.zeros(0, dtype)).dtype)
+    return checks.working_dtype(checks.float_type(dtype))
 
 
-@jax.jit
-def _solve(given: Arguments, goal: Goal) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=2)
+def _solve(given: Arguments, goal: Goal, masks_infinite_costs: bool) -> tuple[Array, Array]:
     candidates = given.candidates()
-    roots = solve_batch(goal.criterion, candidates, goal.tolerance(candidates))
-    return oriented(roots, goal.criterion.limits_above), candidates.counted()
+    return thresholds_and_counted(
+        candidates.finite_only() if masks_infinite_costs else candidates, goal
+    )
 
 
-def _collect(given: Arguments, solved: tuple[Array, Array], size: int) -> np.ndarray:
-    scores, counted = (np.asarray(x).ravel()[:size] for x in solved)
-    if np.isnan(scores).any():
-        refuse_bad_costs(given.candidates())
-        raise ValueError(f"the threshold of instance {np.isnan(scores).argmax()} is NaN.")
-    return scores[counted]
-
-
-def _renumbered(error: ValueError, block: Block) -> ValueError:
-    """Replaces the block's row in a message by the instance's index in its batch."""
-    row = r"(?:(?<=instance )|(?<=at index \[))\d+"
-    return ValueError(re.sub(row, lambda found: str(block.instance(int(found[0]))), str(error)))
+def _keep(batch: Batch, roots: np.ndarray, counted: np.ndarray) -> Kept:
+    if np.isnan(roots).any():  # It would else be ranked as if it were a number.
+        raise ValueError("a threshold is NaN. Check the tolerances and the weights.")
+    extras = (batch.groups, np.int32), (batch.sample_weight, np.float64)
+    return Kept(
+        roots[counted],
+        *(
+            x if x is None else np.broadcast_to(x, roots.shape)[counted].astype(kind)
+            for x, kind in extras
+        ),
+    )

@@ -10,6 +10,7 @@ from scipy.stats import binom
 
 import jsoftmin as jsm
 from jsoftmin import online, pairwise
+from jsoftmin.batches import Batch
 from tests import geometries
 from tests.calibrate import sampling
 
@@ -73,6 +74,14 @@ def diagnose(costs, _, options):
     return report.coverage, report.error_q90, report.error_worst, report.zero_share
 
 
+def in_batches(costs, _, options):
+    options = guarantee(options)
+    own = {name: options.pop(name) for name in ("groups", "sample_weight") if name in options}
+    parts = np.s_[:7], np.s_[7:]
+    batches = [Batch(costs[i], **{name: x[i] for name, x in own.items()}) for i in parts]
+    return jsm.calibrate_batches(batches, TOL, **options).inv_temp
+
+
 def track(costs, _, options):
     step = {name: options.pop(name) for name in ("groups", "sample_weight") if name in options}
     tracker = online.tracker(TOL, ALPHA, scale=INV_TEMP, **options)
@@ -100,6 +109,7 @@ TABLE = {
         lambda oracle: oracle.quantile(oracle.values),
         ["rtol"],
     ),
+    "calibrate_batches": (in_batches, lambda oracle: oracle.quantile(oracle.roots), ["axis_name"]),
     "threshold": (
         lambda costs, _, options: jsm.threshold(costs, TOL, **options),
         lambda oracle: oracle.roots,
@@ -152,7 +162,8 @@ def test_the_whole_table(name, option):
     if option == "axis_name":
         f = jax.vmap(f, out_axes=None, axis_name="shards")
         arguments = COSTS.reshape(3, -1, 4), SCALE.reshape(3, -1)
-    assert_allclose(jax.jit(f)(*arguments), expected(Oracle(option)), 2e-4, 2e-4)
+    f = f if call is in_batches else jax.jit(f)
+    assert_allclose(f(*arguments), expected(Oracle(option)), 2e-4, 2e-4)
 
 
 def test_a_certified_tolerance_can_be_relative():
