@@ -29,7 +29,7 @@ from jsoftmin._calibrate.mean import mean_value, solve_mean
 from jsoftmin._calibrate.scores import or_raise, threshold_scores
 from jsoftmin._criteria.error import ERROR
 from jsoftmin._quantile.pool import Pool, Sample
-from jsoftmin._quantile.rank import Level, check_count, check_level
+from jsoftmin._quantile.rank import Level, check_alpha, check_count
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
@@ -124,6 +124,7 @@ def global_fixed(
       3.461
     """
     given = _check_sample(costs, axis, weights, where, maximize)
+    check_alpha(alpha)
     rule = check_rule(given.batch_shape, alpha, groups=groups, num_groups=num_groups)
     points = None if grid is None else _check_grid(given, "grid", grid)
     return or_raise(given, _global_fixed(given, given.check_tol(tol), rule, points))
@@ -153,7 +154,9 @@ def grid_conformal(
     """
     given = _check_sample(costs, axis, weights, where, maximize)
     points = _check_grid(given, "grid", grid)
-    return or_raise(given, _grid_conformal(given, given.check_tol(tol), check_level(alpha), points))
+    return or_raise(
+        given, _grid_conformal(given, given.check_tol(tol), Level(check_alpha(alpha), None), points)
+    )
 
 
 def calibration_curve(
@@ -179,7 +182,7 @@ def calibration_curve(
     """
     given = _check_sample(costs, axis, weights, where, maximize)
     points = _check_grid(given, "inv_temps", inv_temps)
-    return or_raise(given, _calibration_curve(given, points, check_level(alpha)))
+    return or_raise(given, _calibration_curve(given, points, Level(check_alpha(alpha), None)))
 
 
 def _check_sample(

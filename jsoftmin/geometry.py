@@ -367,6 +367,7 @@ def variational_objective(
     given = check_arguments(costs, axis, weights, where, maximize, keep_level=True)
     try:
         other = check_arguments(given.costs, axis, distribution, given.where, maximize)
+        other.check_has_candidates()
     except (TypeError, ValueError) as error:
         message = str(error).replace("weights are", "distribution is")
         raise type(error)(message.replace("weights", "distribution")) from None
@@ -391,7 +392,7 @@ def _describe(
 @jax.jit
 def _excess_costs(given: Arguments) -> Array:
     landscape = Landscape(given.candidates(), jnp.asarray(jnp.inf))
-    return jnp.moveaxis(landscape.or_nan(landscape.excess), -1, given.axis)
+    return given.restore_axis(landscape.or_nan(landscape.excess))
 
 
 @jax.jit

@@ -87,10 +87,16 @@ class CpuLayout(Layout):
                 return on_cpu(kernel, rows, work, self.axis)
             return kernel(dataclasses.replace(self, is_stored=True), *rows)
 
-        any_needed = jnp.max(needed.astype(jnp.float32), initial=0) > 0  # Floats reduce faster.
         if otherwise is None:
-            return or_zeros(any_needed, run)
-        return lax.cond(any_needed, run, lambda: otherwise(self, *rows))
+            return or_zeros(_any(needed), run)
+        return lax.cond(_any(needed), run, lambda: otherwise(self, *rows))
+
+    def amend_if(self, needed: Array, amend: Callable[[T], T], result: T) -> T:
+        # A loop of at most one round works in place, where a branch would copy the result.
+        def once(state: tuple[Array, T]) -> tuple[Array, T]:
+            return ~state[0], amend(state[1])
+
+        return lax.while_loop(lambda state: state[0], once, (_any(needed), result))[1]
 
     def keeps_looping(self, is_unfinished: Array) -> Array:
         spared = is_unfinished.size // _STRAGGLERS_ONE_IN if self.leaves_stragglers else 0
@@ -98,6 +104,10 @@ class CpuLayout(Layout):
 
     def finish_rows(self, found: Array, is_unfinished: Array, finish: Callable[[], Array]) -> Array:
         return jnp.where(is_unfinished, -1, found) if self.leaves_stragglers else finish()
+
+
+def _any(mask: Array) -> Array:
+    return jnp.max(mask.astype(jnp.float32), initial=0) > 0  # Floats reduce faster.
 
 
 def _needs_tiles(work: Work) -> bool:

@@ -91,6 +91,10 @@ class Layout:
         """Runs a kernel. If no row needs it, the result may be that of `otherwise`, or zeros."""
         return kernel(self, *rows)
 
+    def amend_if(self, needed: Array, amend: Callable[[T], T], result: T) -> T:
+        """``amend(result)``, which must change only the rows that need it."""
+        return amend(result)
+
     def keeps_looping(self, is_unfinished: Array) -> Array:
         """Whether to take another step, given 1 for each unfinished row and 0 for the others."""
         return jnp.sum(is_unfinished) > 0

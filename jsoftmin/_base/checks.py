@@ -31,13 +31,14 @@ def has_known_nan(x: Any) -> bool:
 def as_real(name: str, value: Values) -> Any:
     """`value` as a JAX or NumPy array of real numbers."""
     array: Any = value
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array. Pass its .data, and its ~mask as `where`.")
+    leaves = [value] if isinstance(value, jax.Array | np.ndarray) else jax.tree.leaves(value)
+    if any(isinstance(x, np.ma.MaskedArray) for x in leaves):
+        raise TypeError(f"{name} holds a masked array. Pass its .data, and its ~mask as `where`.")
     if isinstance(value, tuple) and hasattr(value, "inv_temp"):
         raise TypeError(f"{name} is a whole {type(value).__name__}. Pass its .inv_temp.")
     if not isinstance(value, jax.Array):
         try:
-            traced = any(map(is_traced, jax.tree.leaves(value)))
+            traced = any(map(is_traced, leaves))
             array = jnp.asarray(value) if traced else np.asarray(value)
         except ValueError as error:
             raise ValueError(
@@ -137,6 +138,14 @@ def static_integer(name: str, value: Any, least: float = -np.inf) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, got {number}.")
     return number
+
+
+def as_axis(name: str, axis: Any, shape: tuple[int, ...], of: str) -> int:
+    """An axis of an array of this shape, counted from 0."""
+    axis = static_integer(name, axis)
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"{name}={axis} is not an axis of {of}, whose shape is {shape}.")
+    return axis % len(shape)
 
 
 def as_example(like: Values, counted: str) -> Any:

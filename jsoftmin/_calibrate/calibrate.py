@@ -39,6 +39,7 @@ def calibrate(
     num_groups: int | None = None,
     sample_weight: Values | None = None,
     test_weight: Values | None = None,
+    episode_axis: int | None = None,
     axis_name: AxisName = None,
 ) -> Calibration:
     """The smallest λ whose error on a new instance is at most `tol` with chance at least 1 − α.
@@ -49,7 +50,7 @@ def calibrate(
     Args:
       costs: The calibration instances, one slice along `axis` each. All other axes are pooled.
       tol: The tolerance τ > 0, in the units of the costs. A scalar, or one for each instance.
-      alpha: The miscoverage level, a scalar in (0, 1).
+      alpha: The miscoverage level, in (0, 1). An array adds its axes in front of the result's.
       rtol: As in `threshold`.
       axis: As in `softmin`.
       weights: As in `softmin`.
@@ -58,12 +59,15 @@ def calibrate(
       criterion: As in `threshold`. If it limits λ from above, λ* is the k-th *largest* threshold.
       normalize: As in `softmin`.
       confidence: The chance, such as 0.95, that this very calibration set gives coverage of at
-        least 1 − α. It needs independent instances.
+        least 1 − α. It needs independent instances, or independent episodes and `episode_axis`.
       groups: Each instance's group, from 0. Each group gets its own λ and its own guarantee.
       num_groups: The number of groups, a static integer.
       sample_weight: Each instance's likelihood ratio, test over calibration, for covariate shift.
       test_weight: The new instance's ratio on the same scale, or an upper bound on it. An array
         gives one λ for each entry; with `groups` it has one entry a group.
+      episode_axis: For correlated instances, such as the steps of episodes or the tokens of
+        sequences, the axis of `costs` that runs over the episodes. The guarantee is then for a
+        random instance of a new episode, and only the episodes need be exchangeable.
       axis_name: Inside `shard_map`, `vmap` or `pmap`, the mapped axis or axes to pool as well.
 
     Returns:
@@ -75,7 +79,10 @@ def calibrate(
     References:
       For `confidence` and `groups`: Vovk (2012), *Conditional validity of inductive conformal
       predictors*. For `sample_weight`: Tibshirani, Barber, Candès and Ramdas (2019), *Conformal
-      prediction under covariate shift*.
+      prediction under covariate shift*. For `episode_axis`: Lee, Barber and Willett (2023),
+      *Distribution-free inference with hierarchical data*, and with `confidence`, Bates,
+      Angelopoulos, Lei, Malik and Jordan (2021), *Distribution-free, risk-controlling prediction
+      sets*.
 
     Examples:
       >>> import jsoftmin as jsm
@@ -86,14 +93,15 @@ def calibrate(
     given = check_arguments(costs, axis, weights, where, maximize, normalize)
     goal = check_goal(given, tol, rtol, criterion, normalize)
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
-    result = _calibrate(given, goal, check_rule(given.batch_shape, alpha, *options))
+    rule = check_rule(given.batch_shape, alpha, *options, given.check_episode_axis(episode_axis))
+    result = _calibrate(given, goal, rule)
     or_raise(given, result.inv_temp)
     return result
 
 
 @jax.jit
 def _calibrate(given: Arguments, goal: Goal, rule: Rule) -> Calibration:
-    if not rule.pool.is_plain or given.costs.size == 0:
+    if not rule.is_plain or given.costs.size == 0:
         return conclude(threshold_scores(given, goal), rule)
     candidates, criterion, worst = given.candidates(), goal.criterion, goal.worst_case(given)
     found = _plain_quantile(criterion, candidates, goal.tolerance(candidates), rule.level, worst)

@@ -41,6 +41,7 @@ def certified_tol(
     num_groups: int | None = None,
     sample_weight: Values | None = None,
     test_weight: Values | None = None,
+    episode_axis: int | None = None,
     axis_name: AxisName = None,
 ) -> Array:
     """The tolerance that a new instance meets at `inv_temp` with chance at least 1 − α.
@@ -64,6 +65,7 @@ def certified_tol(
       num_groups: As in `calibrate`.
       sample_weight: As in `calibrate`.
       test_weight: As in `calibrate`.
+      episode_axis: As in `calibrate`.
       axis_name: As in `calibrate`.
 
     Returns:
@@ -86,7 +88,7 @@ def certified_tol(
     if relative and chosen.limits_above:
         raise ValueError(f"criterion={criterion!r} has no cost units, so it cannot be relative.")
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
-    rule = check_rule(given.batch_shape, alpha, *options)
+    rule = check_rule(given.batch_shape, alpha, *options, given.check_episode_axis(episode_axis))
     result = certify(given, given.check_inv_temp(inv_temp), rule, chosen, bool(relative))
     return or_raise(given, result.inv_temp)
 

@@ -14,7 +14,7 @@ from jsoftmin._quantile.rule import Rule
 class Calibration(NamedTuple):
     """The result of `calibrate`, a pytree.
 
-    With groups or several test weights, all but `worst_case` have one entry for each.
+    With groups, or an array of α or of test weights, all but `worst_case` have one entry for each.
 
     Attributes:
       inv_temp: The calibrated inverse temperature λ*.

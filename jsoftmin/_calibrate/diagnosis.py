@@ -15,7 +15,7 @@ from jsoftmin._calibrate.scores import oriented, shared_worst_case, threshold_sc
 from jsoftmin._criteria.ess import ESS
 from jsoftmin._quantile.pool import Pool, Sample, check_pool
 from jsoftmin._quantile.quantile import quantile
-from jsoftmin._quantile.rank import Level, check_alpha
+from jsoftmin._quantile.rank import Level, check_level
 from jsoftmin._quantile.rule import Rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._threshold.goal import Goal, check_goal
@@ -109,8 +109,8 @@ def _diagnose(given: Arguments, inv_temp: Array, goal: Goal, pool: Pool) -> Diag
         found = quantile(losses, counted, Rule(level, pool, jnp.zeros((), losses.dtype)))
         return jnp.minimum(found.value, largest)
 
-    levels = Level(np.stack([check_alpha(tail) for tail in _TAILS]), None)
-    quantiles = *lax.map(empirical_quantile, levels), largest
+    levels = check_level(_TAILS)
+    quantiles = *levels.each(empirical_quantile), largest
 
     scores, inv_temp = threshold_scores(given, goal), candidates.per_instance(inv_temp)
     worst = shared_worst_case(scores, pool.axis_name)

@@ -97,6 +97,7 @@ def calibrate_scaled(
     num_groups: int | None = None,
     sample_weight: Values | None = None,
     test_weight: Values | None = None,
+    episode_axis: int | None = None,
     axis_name: AxisName = None,
 ) -> ScaledCalibration:
     """Calibrates λ(x) = min(q·s(x), B), where q is the conformal quantile of Λ/s.
@@ -122,6 +123,7 @@ def calibrate_scaled(
       num_groups: As in `calibrate`.
       sample_weight: As in `calibrate`.
       test_weight: As in `calibrate`.
+      episode_axis: As in `calibrate`.
       axis_name: As in `calibrate`.
 
     Returns:
@@ -144,7 +146,7 @@ def calibrate_scaled(
     given = check_arguments(costs, axis, weights, where, maximize, normalize)
     goal = check_goal(given, tol, rtol, criterion, normalize)
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
-    rule = check_rule(given.batch_shape, alpha, *options)
+    rule = check_rule(given.batch_shape, alpha, *options, given.check_episode_axis(episode_axis))
     array = _check_scale(scale, checks.working_dtype(given.costs.dtype))
     checks.check_broadcasts("scale", array.shape, given.batch_shape, "the batch shape")
     result = _calibrate_scaled(given, goal, rule, array)

@@ -13,6 +13,7 @@ from jsoftmin._backend.mesh import AxisName, across
 from jsoftmin._backend.selection import kth_among, order_key
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
+from jsoftmin._quantile.episodes import episode_weights
 from jsoftmin._quantile.pool import Sample
 from jsoftmin._quantile.rank import Level, rank_at
 from jsoftmin._quantile.rule import Rule, check_rule
@@ -44,19 +45,21 @@ def conformal_quantile(
     num_groups: int | None = None,
     sample_weight: Values | None = None,
     test_weight: Values | None = None,
+    episode_axis: int | None = None,
     axis_name: AxisName = None,
 ) -> Array:
     """The score of conformal rank: a new exchangeable score is at most this, with chance ≥ 1 − α.
 
     Args:
       scores: The calibration scores. All axes are pooled.
-      alpha: The miscoverage level, a scalar in (0, 1).
+      alpha: As in `calibrate`.
       where: A Boolean mask that broadcasts to `scores`. Masked scores do not count.
       confidence: As in `calibrate`.
       groups: As in `calibrate`.
       num_groups: As in `calibrate`.
       sample_weight: As in `calibrate`.
       test_weight: As in `calibrate`.
+      episode_axis: As in `calibrate`, an axis of `scores`.
       axis_name: As in `calibrate`.
 
     Returns:
@@ -77,9 +80,10 @@ def conformal_quantile(
       2.0
     """
     array = checks.as_floats("scores", scores)
-    rule = check_rule(
-        array.shape, alpha, confidence, groups, num_groups, sample_weight, test_weight, axis_name
-    )
+    if episode_axis is not None:
+        episode_axis = checks.as_axis("episode_axis", episode_axis, array.shape, "scores")
+    options = confidence, groups, num_groups, sample_weight, test_weight, axis_name, episode_axis
+    rule = check_rule(array.shape, alpha, *options)
     mask = checks.check_mask(where, array.shape, "scores")
     return quantile(array, mask, rule).value.astype(array.dtype)
 
@@ -87,6 +91,10 @@ def conformal_quantile(
 @jax.jit
 def quantile(scores: Array, where: Array | None, rule: Rule) -> Quantile:
     """The conformal quantile of checked arguments, differentiable in the score selected."""
+    if rule.level.shape:
+        return rule.level.each(
+            lambda x: quantile(scores, where, dataclasses.replace(rule, level=x))
+        )
     test = rule.test_weight
     if test is not None and test.ndim and rule.pool.groups is None:
         each = lax.map(
@@ -101,7 +109,9 @@ def quantile(scores: Array, where: Array | None, rule: Rule) -> Quantile:
     sample = Sample(rule.pool, counted)
     n = sample.size
     invalid = sample.any(counted & jnp.isnan(scores)) | ~rule.level.is_valid | ~sample.is_valid
-    if test is None:
+    if rule.episode_axis is not None:
+        weight, needed = episode_weights(counted, rule, scores.dtype)
+    elif test is None:
         weight, needed = sample.weight, rule.level.rank(n, scores.size * lax.axis_size(sample.axes))
     else:
         invalid |= ~jnp.all(test >= 0)
@@ -111,15 +121,18 @@ def quantile(scores: Array, where: Array | None, rule: Rule) -> Quantile:
     keys, weight = sample.align(order_key(lax.stop_gradient(scores))), sample.align(weight)
 
     def weight_at_most(key: Array) -> Array:
+        if rule.episode_axis is not None:  # Less the total, so that it is exactly 0 at the top.
+            return -sample.total(jnp.where(keys > key, weight, 0))
         return sample.total(jnp.where(keys <= sample.lookup(key), weight, 0))
 
     value = kth_among(keys, weight_at_most, needed, scores.dtype, like=n)
-    is_fallback = sample.total(weight) < needed
+    is_fallback = weight_at_most(jnp.full_like(n, jnp.iinfo(keys.dtype).max, keys.dtype)) < needed
     at_value = sample.lookup(order_key(value))
     chosen = sample.first((keys == at_value) & (weight > 0))
     selected = sample.total(jnp.where(chosen, sample.align(scores), 0))
     value = jnp.where(jnp.isfinite(value), selected, value)
-    rank = needed if test is None else sample.total((keys <= at_value).astype(jnp.int32))
+    is_by_rank = test is None and rule.episode_axis is None
+    rank = needed if is_by_rank else sample.total((keys <= at_value).astype(jnp.int32))
     rank = jnp.where(is_fallback, n + 1, rank)
     return Quantile(jnp.where(invalid, jnp.nan, value), rank, n, is_fallback)
 

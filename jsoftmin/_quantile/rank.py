@@ -4,8 +4,9 @@ import bisect
 import functools
 import math
 import operator
+from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +16,21 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jsoftmin._base import checks
 
+T = TypeVar("T")
+
 MAX_INSTANCES = 2**31 - 2  # n + 1 is an int32.
 
 # α is held as 8 digits in base 65,536. With those 128 bits,
 # floor(α·(n + 1)) is exact for any float's decimal.
 _BASE, _DIGITS = 2**16, 8
+_DECIMALS = 16  # A rounded α is read as a decimal of up to this many places.
 
 
 class Level(NamedTuple):
     """The coverage to guarantee.
 
     Attributes:
-      alpha_digits: α, as `check_alpha` gives it.
+      alpha_digits: α, as `check_alpha` gives it. Only `each` takes an array of several.
       risk: 1 − confidence, or None for coverage on average over calibration sets.
     """
 
@@ -38,6 +42,23 @@ class Level(NamedTuple):
         """False for traced nonsense."""
         valid = jnp.any(self.alpha_digits)
         return valid if self.risk is None else valid & ~jnp.isnan(self.risk)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of α."""
+        return self.alpha_digits.shape[:-1]
+
+    def each(self, function: Callable[["Level"], T]) -> T:
+        """Calls a function of one level for each α, and gives its results α's axes in front."""
+        shape, digits = self.shape, self.alpha_digits.reshape(-1, _DIGITS)
+        if not shape:
+            return function(self)
+        results = lax.map(lambda x: function(Level(x, self.risk)), digits)
+        return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
+
+    def alpha(self, dtype: DTypeLike) -> Array:
+        """α."""
+        return _from_digits(self.alpha_digits, dtype)
 
     def coverage(self, dtype: DTypeLike) -> Array:
         """1 − α."""
@@ -57,16 +78,16 @@ def conformal_rank(
 def conformal_rank(n: Any, alpha: Any, *, confidence: Any = None) -> int | Array:
     """The rank k = ceil((1 − α)(n + 1)) of the conformal quantile among n scores.
 
-    It is exact for the decimal α as typed. A traced α has already been rounded, so there k may be
-    one more where (1 − α)(n + 1) is a whole number.
+    It is exact for the decimal α that was meant, whether typed or computed as ``1 - 0.9``. For a
+    traced α that holds up to 6 significant digits (9 in float64); beyond, k may be one more.
 
     Args:
       n: The number of scores: an integer or an integer array, which may be traced.
-      alpha: The miscoverage level, a scalar in (0, 1).
+      alpha: As in `calibrate`.
       confidence: As in `calibrate`. Then k is the least with P(Bin(n, 1 − α) < k) ≥ confidence.
 
     Returns:
-      k, from 1 to n + 1; an `int` unless n is a JAX array or α is traced. k = n + 1 means that
+      k, from 1 to n + 1; an `int` unless n or α is an array or traced. k = n + 1 means that
       there are too few scores, and is also the answer to traced nonsense.
 
     Examples:
@@ -78,17 +99,18 @@ def conformal_rank(n: Any, alpha: Any, *, confidence: Any = None) -> int | Array
         n = checks.as_real("n", n)
         if n.dtype.kind not in "iu":
             raise TypeError(f"n must be an integer count of scores, got {n.dtype}: {n}.")
+    level = check_level(alpha, confidence)
     if checks.is_traced(n):
-        return _rank(n.astype(jnp.int32), check_level(alpha, confidence), MAX_INSTANCES)
+        return _rank(n.astype(jnp.int32), level, MAX_INSTANCES)
     known = np.asarray(n)
     checks.require("n", known, np.asarray(known >= 0), "at least 0")
-    is_number = known.ndim == 0 and not isinstance(n, jax.Array)
+    is_number = known.ndim == 0 and not isinstance(n, jax.Array) and not level.shape
     if is_number and confidence is None and not checks.is_traced(alpha):
         size = operator.index(n) + 1
-        return size - math.floor(_as_typed(alpha) * size)
+        return size - math.floor(_as_meant(alpha) * size)
     most = int(known.max(initial=0))
     check_count(most)
-    rank = _rank(known.astype(np.int32), check_level(alpha, confidence), 2 ** most.bit_length())
+    rank = _rank(known.astype(np.int32), level, 2 ** most.bit_length())
     return int(rank) if is_number and not checks.is_traced(rank) else rank
 
 
@@ -111,7 +133,7 @@ def required_instances(
       >>> jsm.required_instances(0.1), jsm.required_instances(0.1, confidence=0.95)
       (9, 29)
     """
-    level, coverage = check_level(alpha, confidence), 1 - _as_typed(alpha)
+    level, coverage = check_level(alpha, confidence), 1 - _as_meant(alpha)
     if slack is not None and not slack > 0:
         raise ValueError(
             f"slack must be positive, got {slack}. For 90% to 91% coverage, pass 0.01."
@@ -129,19 +151,25 @@ def required_instances(
 
 
 def check_level(alpha: Any, confidence: Any = None) -> Level:
-    """Checks α and the confidence."""
+    """Checks α, which may be an array, and the confidence."""
+    alphas = np.asarray(alpha) if isinstance(alpha, Fraction) else checks.as_real("alpha", alpha)
+    if checks.is_traced(alphas):
+        digits = jnp.vectorize(_traced_digits, signature="()->(d)")(alphas)
+    else:
+        digits = np.array([*map(check_alpha, np.asarray(alphas).flat)], np.uint32)
+        digits = digits.reshape(*alphas.shape, _DIGITS)
     if confidence is None:
-        return Level(check_alpha(alpha), None)
+        return Level(digits, None)
     array = checks.as_scalar("confidence", confidence)
     if checks.is_traced(array):  # The confidence meant may be up to a rounding error larger.
         array = lax.stop_gradient(array.astype(jnp.result_type(array, float)))
         risk = jnp.maximum(1 - array - jnp.finfo(array.dtype).epsneg, 0)
-        return Level(check_alpha(alpha), jnp.where((array > 0) & (array < 1), risk, jnp.nan))
+        return Level(digits, jnp.where((array > 0) & (array < 1), risk, jnp.nan))
     if not 0 < array < 1:
         raise ValueError(
             f"confidence must lie strictly between 0 and 1, such as 0.95, got {array}."
         )
-    return Level(check_alpha(alpha), np.float32(1 - Fraction(str(np.asarray(array)[()]))))
+    return Level(digits, np.float32(1 - Fraction(str(np.asarray(array)[()]))))
 
 
 def check_count(n: Any) -> None:
@@ -151,27 +179,35 @@ def check_count(n: Any) -> None:
 
 
 def check_alpha(alpha: Any) -> Any:
-    """α as the digits that `rank_at` takes. They are all 0 for a traced α outside (0, 1)."""
+    """A scalar α as the digits that `rank_at` takes; all 0 if it is traced and outside (0, 1)."""
     if checks.is_traced(alpha):
         return _traced_digits(checks.as_scalar("alpha", alpha))
-    scaled = min(math.ceil(_as_typed(alpha) * _BASE**_DIGITS), _BASE**_DIGITS - 1)
+    scaled = min(math.ceil(_as_meant(alpha) * _BASE**_DIGITS), _BASE**_DIGITS - 1)
     return np.frombuffer(scaled.to_bytes(2 * _DIGITS, "big"), ">u2").astype(np.uint32)
 
 
 @jax.jit
 def rank_at(n: Array, alpha_digits: Array) -> Array:
-    """k = n + 1 − floor(α·(n + 1)), by long multiplication in 32 bits."""
+    """k = n + 1 − floor(α·(n + 1))."""
     size = jnp.maximum(n, 0).astype(jnp.uint32) + 1
-    high, low = size // _BASE, size % _BASE
-    carry = jnp.zeros_like(size)
+    return (size - _multiply(size, alpha_digits)[1]).astype(jnp.int32)
+
+
+def _multiply(number: Array, digits: Array) -> tuple[Array, Array]:
+    """The fractional digits and the whole part of a product, by long multiplication in 32 bits."""
+    high, low = number // _BASE, number % _BASE
+    carry, fraction = jnp.zeros_like(number), []
     for i in reversed(range(_DIGITS)):
-        digit = alpha_digits[i]
-        carry = digit * high + carry // _BASE + (carry % _BASE + digit * low) // _BASE
-    return (size - carry).astype(jnp.int32)
+        column = carry % _BASE + digits[i] * low
+        fraction.append(column % _BASE)
+        carry = digits[i] * high + carry // _BASE + column // _BASE
+    return jnp.stack(fraction[::-1], -1), carry
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _rank(n: Array, level: Level, most: int) -> Array:
+    if level.shape:
+        return level.each(lambda one: _rank(n, one, most))
     rank = rank_at(n, level.alpha_digits)
     if level.risk is None:
         return rank
@@ -181,7 +217,7 @@ def _rank(n: Array, level: Level, most: int) -> Array:
     n, mode = n[..., None], (n + 1 - rank)[..., None]
     steps = lax.broadcasted_iota(dtype, (1,) * (n.ndim - 1) + (reach,), n.ndim - 1) + 1
     centre, coverage = mode.astype(dtype), level.coverage(dtype)
-    mean = (n + 1).astype(dtype) * _from_digits(level.alpha_digits, dtype) * (1 - 2.0**-21)
+    mean = (n + 1).astype(dtype) * level.alpha(dtype) * (1 - 2.0**-21)
     part = jnp.clip(mean - centre, 0, 1)  # Rounded down, as fewer misses allowed is the safe side.
 
     def log_ratios(offsets: Array, possible: Array) -> Array:
@@ -206,27 +242,46 @@ def _from_digits(digits: Array, dtype: DTypeLike) -> Array:
     return jnp.sum(digits[:-1].astype(dtype) * places)
 
 
-def _as_typed(alpha: Any) -> Fraction:
-    """The shortest decimal that rounds to α in its own type."""
+def _as_meant(alpha: Any) -> Fraction:
+    """The shortest decimal that gives α in its own type, as typed or as 1 − coverage."""
     if not isinstance(alpha, Fraction):
         alpha = np.asarray(checks.as_scalar("alpha", alpha))[()]
     if not 0 < alpha < 1:
         raise ValueError(
             f"alpha must lie strictly between 0 and 1, got {alpha}. For 90% coverage, pass 0.1."
         )
+    if isinstance(alpha, Fraction):
+        return alpha
+    exact, last_place = Fraction(float(alpha)), Fraction(float(jnp.finfo(alpha.dtype).epsneg))
+    if exact % last_place == 0:  # It may have the rounding errors of a number near 1.
+        for decimal in (round(exact, places) for places in range(1, _DECIMALS)):
+            if 0 < decimal < 1 and abs(decimal - exact) <= last_place * 3 / 4:
+                return decimal
     return Fraction(str(alpha))
 
 
 @jax.jit
 def _traced_digits(alpha: Array) -> Array:
+    """The digits of the short decimal that α is within rounding of, or else of a little less."""
     alpha = lax.stop_gradient(alpha.astype(jnp.result_type(alpha, float)))
-    valid = (alpha > 0) & (alpha < 1)
-    # The α that the user meant may be up to a rounding error smaller.
-    rounding = float(jnp.finfo(alpha.dtype).eps)
-    rest = jnp.where(valid, alpha.astype(checks.working_dtype(alpha.dtype)) * (1 - rounding), 0)
-    digits = []
-    for _ in range(_DIGITS):
+    valid, info = (alpha > 0) & (alpha < 1), jnp.finfo(alpha.dtype)
+    alpha = jnp.where(valid, alpha, 0).astype(checks.working_dtype(alpha.dtype))
+    rest, digits = alpha * (1 - float(info.eps)), []
+    for _ in range(_DIGITS - 1):
         digits.append(jnp.floor(rest * _BASE))
         rest = rest * _BASE - digits[-1]
-    result = jnp.stack(digits).astype(jnp.uint32)
-    return jnp.where(jnp.arange(_DIGITS) == _DIGITS - 1, valid.astype(jnp.uint32), result)
+    rounded_down = jnp.stack([*digits, valid.astype(alpha.dtype)]).astype(jnp.uint32)
+
+    # If α could be 1 − coverage, it has the rounding error of a number near 1.
+    in_last_places = alpha / float(info.epsneg)
+    doubt = jnp.where(
+        in_last_places == jnp.round(in_last_places), float(info.epsneg) / 2, alpha * 0
+    )
+    powers = 10.0 ** np.arange(1, _DECIMALS + 1, dtype=alpha.dtype)
+    numerators = jnp.round(alpha * powers)
+    fits = jnp.abs(alpha * powers - numerators) <= (doubt + alpha * float(info.eps)) * powers
+    fits &= (numerators >= 1) & (numerators < np.minimum(powers, 1e9 if info.bits == 64 else 1e6))
+    shortest = jnp.argmax(fits)
+    units = jnp.stack([check_alpha(Fraction(1, 10**i)) for i in range(1, _DECIMALS + 1)])
+    decimal, _ = _multiply(numerators[shortest].astype(jnp.uint32), units[shortest])
+    return jnp.where(jnp.any(fits), decimal, rounded_down)

@@ -21,6 +21,12 @@ class Rule:
     level: Level
     pool: Pool = dataclasses.field(default_factory=Pool)
     test_weight: Array | None = None
+    episode_axis: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the answer is one unweighted order statistic of one array."""
+        return self.pool.is_plain and self.episode_axis is None and not self.level.shape
 
 
 def check_rule(
@@ -32,12 +38,18 @@ def check_rule(
     sample_weight: Values | None = None,
     test_weight: Values | None = None,
     axis_name: AxisName = None,
+    episode_axis: int | None = None,
 ) -> Rule:
     """Checks the arguments that choose a guarantee, and refuses those that together give none."""
     pool = check_pool(batch_shape, groups, num_groups, None, axis_name)
     level = check_level(alpha, confidence)
+    if episode_axis is not None and (groups is not None or sample_weight is not None):
+        raise ValueError(
+            "episode_axis cannot be combined with groups or sample_weight, which are for instances "
+            "that are exchangeable on their own. Calibrate each kind of episode apart."
+        )
     if sample_weight is None and test_weight is None:
-        return Rule(level, pool)
+        return Rule(level, pool, None, episode_axis)
     if sample_weight is None or test_weight is None:
         raise ValueError(
             "sample_weight and test_weight go together: without the new instance's own weight the "

@@ -32,7 +32,7 @@ def smooth_quantile(
 
     Args:
       scores: The scores. All axes are pooled.
-      alpha: The miscoverage level, a scalar in (0, 1).
+      alpha: As in `calibrate`.
       where: A Boolean mask that broadcasts to `scores`. Masked scores do not count.
       bandwidth: m as a share of n, a scalar in [0, 1]; 0 gives `conformal_quantile`. By default m
         is min(d/2, d^0.8), rounded down, with d ranks between k and the nearer end, so that
@@ -55,7 +55,10 @@ def smooth_quantile(
     array = checks.as_floats("scores", scores)
     rule = check_rule(array.shape, alpha, axis_name=axis_name)
     mask = checks.check_mask(where, array.shape, "scores")
-    return _smooth_quantile(array, mask, rule, _check_bandwidth(bandwidth))
+    width = _check_bandwidth(bandwidth)
+    return rule.level.each(
+        lambda level: _smooth_quantile(array, mask, Rule(level, rule.pool), width)
+    )
 
 
 def _check_bandwidth(bandwidth: ArrayLike | None) -> Array | None:

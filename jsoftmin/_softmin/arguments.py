@@ -31,6 +31,11 @@ class Arguments:
         return self.costs.shape[: self.axis] + self.costs.shape[self.axis + 1 :]
 
     @property
+    def length(self) -> int:
+        """The number of candidates, N."""
+        return self.costs.shape[self.axis]
+
+    @property
     def prior_batch_shape(self) -> tuple[int, ...]:
         """The shape of the weights without `axis`."""
         if self.weights is None or self.weights.ndim <= 1:
@@ -42,20 +47,48 @@ class Arguments:
         """Whether an argument of this batch shape could differ for a new instance."""
         return any(n != 1 for n in shape) or (bool(shape) and shape == self.batch_shape)
 
-    def candidates(self) -> Candidates:
+    def candidates(self, allows_overflow: bool = False) -> Candidates:
         """Moves `axis` last and converts to the working type. Call it under jit."""
         dtype = checks.working_dtype(self.costs.dtype)
+        if self.length == 0:  # One candidate that is never chosen stands in for none.
+            none = jnp.sum(jnp.moveaxis(self.costs, self.axis, -1), -1, dtype, keepdims=True)
+            return Candidates(
+                none + (-jnp.inf if self.maximize else jnp.inf), None, None, self.maximize
+            )
 
         def arrange(x: Array) -> Array:
             x = jnp.moveaxis(with_rank(x, self.costs.ndim), self.axis, -1)
-            return x if x.shape[-1] != 1 else jnp.repeat(x, self.costs.shape[self.axis], -1)
+            return x if x.shape[-1] != 1 else jnp.repeat(x, self.length, -1)
 
         weights = self.weights
         if weights is not None:
             weights = arrange(along_axis(weights, self.axis, self.costs.ndim)).astype(dtype)
         where = None if self.where is None else arrange(self.where)
         origin = self.axis - self.costs.ndim
-        return Candidates(arrange(self.costs).astype(dtype), weights, where, self.maximize, origin)
+        costs = arrange(self.costs).astype(dtype)
+        return Candidates(costs, weights, where, self.maximize, origin, allows_overflow)
+
+    def restore_axis(self, x: Array) -> Array:
+        """An array over the `candidates`, back in the shape of the costs."""
+        return jnp.moveaxis(x[..., :0] if self.length == 0 else x, -1, self.axis)
+
+    def check_has_candidates(self) -> "Arguments":
+        """Refuses an empty axis, for a caller to which that has no meaning."""
+        if self.length == 0:
+            raise ValueError(
+                f"The shape {self.costs.shape} has no candidates along axis {self.axis}. Give at "
+                "least one; it may be masked with `where`."
+            )
+        return self
+
+    def check_episode_axis(self, episode_axis: int | None) -> int | None:
+        """Converts an axis of the costs to one of the batch shape."""
+        if episode_axis is None:
+            return None
+        axis = checks.as_axis("episode_axis", episode_axis, self.costs.shape, "costs")
+        if axis == self.axis:
+            raise ValueError(f"episode_axis={episode_axis} is the axis of the candidates.")
+        return axis - (axis > self.axis)
 
     def check_inv_temp(self, inv_temp: Values) -> Array:
         """Checks an inverse temperature for these costs."""
@@ -93,23 +126,12 @@ def check_arguments(
     Unless `keep_level`, the result may differ from the costs by a constant in each instance.
     """
     array = checks.as_real("costs", costs)
-    axis = checks.static_integer("axis", axis)
     if array.ndim == 0:
         raise ValueError(
             "costs is a single number, with no axis of candidates. Give a vector or more. In a "
             "call, the costs come before inv_temp or tol."
         )
-    if not -array.ndim <= axis < array.ndim:
-        raise ValueError(
-            f"axis={axis} is not an axis of costs, whose shape is {array.shape}. "
-            "Give the axis that runs over the candidates."
-        )
-    axis %= array.ndim
-    if array.shape[axis] == 0:
-        raise ValueError(
-            f"costs has shape {array.shape}, with no candidates along axis {axis}. "
-            "Give at least one; it may be masked with `where`."
-        )
+    axis = checks.as_axis("axis", axis, array.shape, "costs")
     mask = checks.check_mask(where, array.shape, "costs")
     if keep_level or not _would_round(array):
         array = checks.as_floats("costs", array)

@@ -23,6 +23,7 @@ class Candidates:
 
     The mask, prior and sign stay unapplied, so that they cost no copy of the whole batch.
     `origin` is the axis that they came from, counted from the end. It affects only the speed.
+    With `allows_overflow`, a cost of −inf gives the soft-min's limit, and is not invalid.
     """
 
     costs: Array
@@ -30,6 +31,7 @@ class Candidates:
     where: Array | None
     maximize: bool = dataclasses.field(metadata={"static": True})
     origin: int = dataclasses.field(default=-1, metadata={"static": True})
+    allows_overflow: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def signed(self, x: Any) -> Any:
         """Converts between the user's orientation and the one in which smaller is better."""
@@ -182,6 +184,10 @@ class Tile:
     def is_empty(self) -> Array:
         """Whether a row has no finite present candidate."""
         return self.candidates.signed(self.best) == jnp.inf
+
+    def has_overflowed(self) -> Array:
+        """Whether a row's best cost is −inf."""
+        return self.candidates.signed(self.best) == -jnp.inf
 
     def is_invalid(self, row_sum: Array) -> Array:
         """Whether a row has a NaN or −inf cost or a bad weight, given any sum over its excess."""

@@ -60,6 +60,7 @@ class Gibbs:
             self.result = relax_tile(Tile(candidates, layout), inv_temp, **options).divided()
         best = lax.stop_gradient(self.result.best)
         self.tile = Tile(candidates, layout, best)
+        self.tile.gap = Tile(candidates, best=best).gap  # This one is 0 at a best cost of −inf too.
         self.normalize = normalize
         self.is_hard = inv_temp == jnp.inf
         self.rate = jnp.where(self.is_hard, 0, inv_temp)

@@ -142,7 +142,7 @@ def relaxation_error(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _softmin(given: Arguments, inv_temp: Array, keepdims: bool, normalize: bool) -> Array:
-    candidates = given.candidates()
+    candidates = given.candidates(allows_overflow=True)
     value = relax(candidates, candidates.per_instance(inv_temp), normalize=normalize).value
     value = jnp.moveaxis(value, -1, given.axis) if keepdims else value[..., 0]
     return value.astype(given.costs.dtype)
@@ -150,13 +150,13 @@ def _softmin(given: Arguments, inv_temp: Array, keepdims: bool, normalize: bool)
 
 @functools.partial(jax.jit, static_argnums=2)
 def _weights(given: Arguments, inv_temp: Array, log: bool) -> Array:
-    candidates = given.candidates()
+    candidates = given.candidates(allows_overflow=True)
     inv_temp = candidates.per_instance(inv_temp)
     if log:
         weights = Gibbs(candidates, inv_temp).log_weights()
     else:
         weights = keep_rule(_gibbs_weights, candidates, inv_temp)
-    return jnp.moveaxis(weights, -1, given.axis).astype(given.costs.dtype)
+    return given.restore_axis(weights).astype(given.costs.dtype)
 
 
 def _with_statistics(candidates: Candidates, inv_temp: Array) -> Array:
@@ -177,5 +177,5 @@ _gibbs_weights.defjvp(lambda *pair: partial_jvp(_with_statistics, *pair), symbol
 
 @functools.partial(jax.jit, static_argnums=2)
 def _error(given: Arguments, inv_temp: Array, normalize: bool) -> Array:
-    candidates = given.candidates()
+    candidates = given.candidates(allows_overflow=True)
     return relax(candidates, candidates.per_instance(inv_temp), normalize=normalize).error[..., 0]

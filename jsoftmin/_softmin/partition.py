@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jsoftmin._backend.barriers import as_unknown
+from jsoftmin._base.arrays import over_inv_temp
 from jsoftmin._softmin.candidates import Tile
 
 # log(Z) is good to about eps/|log Z|, so it needs help only this close to Z = 1. With a prior,
@@ -67,10 +69,21 @@ def relax_tile(
         return result
     # None of these uses the error, so a caller that wants only the weights does not pay for it.
     invalid = tile.is_invalid(partition) | ~(inv_temp >= 0)
-    return result._replace(
+    result = result._replace(
         best=jnp.where(invalid, jnp.nan, tile.best),
         partition=jnp.where(invalid, jnp.nan, jnp.where(tile.is_empty(), 1, partition)),
         weights=terms if tile.candidates.weights is None else tile.weighted(terms),
+    )
+    if not tile.candidates.allows_overflow:
+        return result
+
+    def at_limit(fields: Any) -> Any:
+        terms, partition = _overflowed_terms(tile, inv_temp)
+        limits = jnp.where(jnp.isnan(partition), jnp.nan, tile.best), partition, terms
+        return jax.tree.map(functools.partial(jnp.where, tile.has_overflowed()), limits, fields)
+
+    return Relaxation(
+        *result[:2], *tile.layout.amend_if(tile.has_overflowed(), at_limit, result[2:])
     )
 
 
@@ -81,7 +94,28 @@ def uniform_weights(tile: Tile, inv_temp: Array) -> Array:
     # An empty row must not divide by 0. Every other sum is at least 1, and is left as it is.
     # The second term is NaN for a cost of −inf.
     guard = jnp.finfo(tile.dtype).tiny + 0 * jnp.minimum(tile.candidates.signed(tile.best), 0)
-    return terms / (jnp.sum(terms, tile.layout.axis, keepdims=True) + guard)
+    weights = terms / (jnp.sum(terms, tile.layout.axis, keepdims=True) + guard)
+
+    def at_limit(weights: Array) -> Array:
+        # Sharing the minimum with the pass above would split that pass in two.
+        again = Tile(as_unknown(tile.candidates), tile.layout)
+        return jnp.where(
+            again.has_overflowed(), jnp.divide(*_overflowed_terms(again, inv_temp)), weights
+        )
+
+    is_nan = jnp.isnan(lax.index_in_dim(weights, 0, tile.layout.axis))
+    return tile.layout.amend_if(is_nan, at_limit, weights)
+
+
+def _overflowed_terms(tile: Tile, inv_temp: Array) -> tuple[Array, Array]:
+    """mass·exp(−λδ) and its sum, where the best cost is −inf. The sum is NaN for bad input."""
+    costs = tile.if_present(tile.candidates.costs, 0)
+    terms = tile.weighted(
+        jnp.where(
+            jnp.isnan(costs) | ~(inv_temp >= 0), jnp.nan, (costs == tile.best).astype(tile.dtype)
+        )
+    )
+    return terms, tile.layout.sum(terms)
 
 
 def _flushed(inv_temp: Array) -> Array:
@@ -109,10 +143,20 @@ def _finish(
     def plain(tile: Tile, inv_temp: Array, log_ratio: Array, _: Array) -> Relaxation:
         return with_error(tile, log_ratio / inv_temp)
 
+    def at_limit(tile: Tile, inv_temp: Array) -> Relaxation:
+        _, partition = _overflowed_terms(tile, inv_temp)
+        error = over_inv_temp(jnp.log(tile.total / partition if normalize else partition), inv_temp)
+        best, error = (jnp.where(jnp.isnan(partition), jnp.nan, x) for x in (tile.best, error))
+        return Relaxation(best, error, best)
+
     def careful(tile: Tile, inv_temp: Array, log_ratio: Array, is_ordinary: Array) -> Relaxation:
         error, invalid = _special_error(tile, inv_temp, normalize)
         error = jnp.where(is_ordinary, log_ratio / inv_temp, error)
-        return jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), with_error(tile, error))
+        result = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), with_error(tile, error))
+        if not tile.candidates.allows_overflow:
+            return result
+        limit = tile.only_if(tile.has_overflowed(), at_limit, inv_temp)
+        return jax.tree.map(functools.partial(jnp.where, tile.has_overflowed()), limit, result)
 
     found = inv_temp, log_ratio, is_ordinary
     return tile.only_if(~is_ordinary, careful, *found, otherwise=plain, has_temporaries=False)

@@ -69,7 +69,7 @@ def check_goal(
 def certain_inv_temp(given: Arguments, tol: Array) -> Array:
     """The λ that holds for any future instance, whatever its costs and mask."""
     dtype = checks.working_dtype(given.costs.dtype)
-    weights, length = given.weights, given.costs.shape[given.axis]
+    weights, length = (None, 1) if given.length == 0 else (given.weights, given.length)
     if given.varies_by_instance(tol.shape) or given.varies_by_instance(given.prior_batch_shape):
         return jnp.array(jnp.inf, dtype)
     if weights is not None:

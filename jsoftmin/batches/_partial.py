@@ -214,7 +214,7 @@ class PartialCalibration:
         """
         with _LOCK:
             parts, n, varies = list(self._parts), self._size, self._varies
-        rank = int(conformal_rank(n, alpha, confidence=confidence))
+        rank = conformal_rank(n, alpha, confidence=confidence)
         if not parts or self._width is None:
             raise ValueError(
                 "There are no batches to calibrate on. A generator can be read only once."
@@ -228,7 +228,7 @@ class PartialCalibration:
         # The worst case depends on the shapes, the shared prior and the tolerance, not the costs.
         like = Batch(np.zeros((1, self._width), dtype), tol=np.ones(1) if varies else None)
         given, goal = self._settings.check(like)
-        if all(x is None for x in (*parts[0][1:], test_weight)):
+        if isinstance(rank, int) and all(x is None for x in (*parts[0][1:], test_weight)):
             above = goal.criterion.limits_above
             value = kth_threshold(parts, n + 1 - rank if above else rank)
             found: Any = oriented(value, above), np.int32(rank), np.int32(n), np.bool_(rank > n)

@@ -13,11 +13,7 @@ import numpy as np
 from jax import Array
 
 from jsoftmin._base import checks
-from jsoftmin._calibrate.scores import (
-    describe_cost,
-    refuse_bad_costs,
-    thresholds_and_counted,
-)
+from jsoftmin._calibrate.scores import describe_cost, refuse_bad_costs, thresholds_and_counted
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin.batches._blocks import Batch, blocks

@@ -153,7 +153,7 @@ class Rule(abc.ABC):
     def _check(self, losses: Values) -> Arguments:
         given = check_arguments(
             losses, self.axis, self.prior, self.where, self.maximize, keep_level=True
-        )
+        ).check_has_candidates()
         shape = np.shape(self.inv_temp)
         checks.check_broadcasts("inv_temp", shape, given.batch_shape, "the batch shape")
         return given

@@ -184,6 +184,7 @@ def coverage(
 @functools.partial(jax.jit, static_argnums=2)
 def _softmin(matrix: Matrix, inv_temp: Array, normalize: bool) -> Array:
     def kernel(block: Candidates, inv_temp: Array) -> Array:
+        block = dataclasses.replace(block, allows_overflow=True)
         return relax(block, block.per_instance(inv_temp), normalize=normalize).value
 
     value = in_two_passes(

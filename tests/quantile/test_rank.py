@@ -27,14 +27,39 @@ def test_rank_rounding(run, n, alpha, k):
         assert run(lambda n, typed=typed: jsm.conformal_rank(n, typed), n) == k
 
 
-def test_rank_is_exact_for_every_percentage_and_safe_when_traced(dtype):
+def test_rank_is_exact_for_every_percentage_even_when_traced(dtype):
     sizes = np.concatenate([np.arange(300), [2**24 + 1, 10**9 - 1, 2**31 - 2]]).astype(np.int32)
     for percent in range(1, 100):
         expected = np.array([rank(int(n), Fraction(percent, 100)) for n in sizes])
         assert_array_equal(jsm.conformal_rank(sizes, percent / 100), expected)
-        excess = jax.jit(jsm.conformal_rank)(sizes, dtype(percent / 100)) - expected
-        assert (excess >= 0).all()
-        assert (excess[:300] <= 1).all()
+        for alpha in (dtype(percent / 100), 1 - dtype((100 - percent) / 100)):
+            assert_array_equal(jsm.conformal_rank(sizes, alpha), expected)
+            assert_array_equal(jax.jit(jsm.conformal_rank)(sizes, alpha), expected)
+
+
+@pytest.mark.parametrize("alpha", ["3e-7", "0.000125", "0.123456", "0.999", "1/3", "2/7"])
+def test_a_traced_rank_is_exact_for_short_decimals_and_else_safe(alpha, dtype):
+    sizes = np.concatenate([np.arange(300), [10**7 - 1, 10**9 - 1, 2**31 - 2]]).astype(np.int32)
+    found = jax.jit(jsm.conformal_rank)(sizes, dtype(Fraction(alpha)))
+    excess = found - np.array([rank(int(n), alpha) for n in sizes])
+    assert (excess >= 0).all()
+    assert (excess[:300] <= 1).all() if "/" in alpha else not excess.any()
+
+
+def test_an_array_of_levels(run):
+    scores, alphas = np.arange(1.0, 20), np.array([0.5, 0.2, 0.1])
+    assert_array_equal(run(jsm.conformal_quantile, scores, alphas), [10, 16, 18])
+    assert_array_equal(jax.vmap(jsm.conformal_quantile, (None, 0))(scores, alphas), [10, 16, 18])
+    assert_array_equal(jsm.conformal_rank(np.array([9, 19]), alphas), [[5, 10], [8, 16], [9, 18]])
+    assert_array_equal(jsm.smooth_quantile(scores, alphas, bandwidth=0), [10, 16, 18])
+    assert jsm.conformal_quantile(scores[:9], 1 - 0.9) == 9
+
+    costs, alphas = np.stack([0 * scores, scores / 50], 1), [0.2, 0.1, 0.01]
+    expected = [*jsm.threshold(costs, 0.1)[np.array([15, 17])], np.log(2) / 0.1]
+    for calibrate in (jsm.calibrate, jsm.calibrate_batches):
+        result = calibrate(costs, 0.1, alphas)
+        np.testing.assert_allclose(result.inv_temp, expected, 1e-4)
+        assert result.is_fallback.tolist() == [False, False, True]
 
 
 @given(st.integers(0, 2**31 - 2), st.floats(0, 1, exclude_min=True, exclude_max=True))

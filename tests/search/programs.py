@@ -334,6 +334,8 @@ def draw_input(rng, program, is_wild):
             spared = ["where", "inv_temp"] if program.name == "coverage" else ["where"]
             name = pick(rng, *(x for x in indices if x not in spared))
             bad = pick(rng, nan, -inf)
+            if name == "costs" and program.name not in GOALS:  # The operators have a limit at −inf.
+                bad = nan
             pools[name][rng.integers(size), rng.integers(pools[name].shape[1])] = bad
     pools["costs"] = program.sign * pools["costs"]
     types = {"costs": program.dtype, "where": bool}

@@ -200,6 +200,10 @@ def test_bad_input_is_nan_for_its_instance_alone(operator, shape, rng):
     costs, parameter = clean.copy(), np.full(shape[0], 0.1, np.float32)
     costs[0, 1], costs[1, -1], parameter[2], parameter[3] = nan, -inf, -1, nan
     costs[4], costs[4, 0] = inf, nan
+    if (
+        operator is not jsm.threshold
+    ):  # The operators have a limit at −inf, unless a NaN is beside it.
+        costs[1, 0] = nan
     result = jax.jit(operator)(costs, parameter)
     assert np.isnan(result[:5]).all()
     assert_allclose(result[5:], operator(clean, 0.1)[5:], 1e-4)
@@ -289,3 +293,47 @@ def test_maximize_mirrors_every_sign(operator, shape, rng):
     sign = -1 if operator is jsm.softmin else 1
     assert_allclose(sign * operator(-costs, 0.1, maximize=True), operator(costs, 0.1), 1e-5)
     assert_allclose(jsm.mellowmax(-costs, 0.1), -jsm.softmin(costs, 0.1), 1e-6)
+
+
+@pytest.mark.optimized
+@pytest.mark.slow_except("3x4-False", "3x4-True", "60x200-False")
+@pytest.mark.parametrize("has_prior", [False, True])
+@pytest.mark.parametrize("shape", [(3, 4), (3000, 5), (60, 200)])
+def test_an_overflowed_logit_gives_the_limit(shape, has_prior, rng):
+    logits, prior = rng.random(shape, np.float32), np.ones(shape[1], np.float32)
+    logits[0, 1], logits[1, :2], logits[1, 2] = inf, inf, -inf
+    prior[0] += 2 * has_prior
+    options = {"maximize": True, "weights": prior if has_prior else None}
+
+    @jax.jit
+    def everything(x, t):
+        error, slope = jax.jvp(lambda t: jsm.relaxation_error(x, t, **options), (t,), (1.0,))
+        value, backward = jax.vjp(lambda x: jsm.softmin(x, t, **options), x)
+        weights = (f(x, t, **options) for f in (jsm.gibbs_weights, jsm.log_gibbs_weights))
+        return value, error, slope, *backward(jnp.ones_like(value)), *weights
+
+    value, error, slope, gradient, weights, log_weights = everything(logits, 2.0)
+    tied = prior * (logits[:2] == inf)
+    assert_array_equal(value[:2], inf)
+    assert_allclose(error[:2], np.log(prior.sum() / tied.sum(-1)) / 2, 1e-5)
+    assert_allclose(slope[:2], -error[:2] / 2, 1e-4)
+    expected = np.concatenate([tied, prior * np.exp(2 * logits[2:])])
+    for found in (gradient, weights, np.exp(log_weights)):
+        assert_allclose(found, expected / expected.sum(-1, keepdims=True), 2e-5)
+    assert_array_equal(everything(logits, 0.0)[0][:2], inf)
+
+
+def test_an_overflowed_logit_without_the_mean():
+    assert jsm.mellowmax([0.5, inf, 2], 1.0, normalize=False) == inf
+    assert np.isnan(jsm.coverage([0.5, inf, 2], 1.0, 0.1, maximize=True))
+
+
+def test_an_empty_axis_has_no_finite_candidate():
+    costs = jnp.zeros((0, 3))
+    options = {"axis": 0, "weights": np.zeros(0), "where": costs > 0}
+    assert_array_equal(jsm.softmin(costs, 1.0, **options), [inf] * 3)
+    assert_array_equal(jsm.mellowmax(costs, 1.0, axis=0, normalize=False), [-inf] * 3)
+    assert jsm.gibbs_weights(costs, 1.0, **options).shape == (0, 3)
+    assert jax.grad(lambda x: jsm.softmin(x, 1.0, axis=0).sum())(costs).shape == (0, 3)
+    result = jsm.calibrate(costs, 0.1, **options)
+    assert (result.num_instances, result.is_fallback) == (0, True)
