@@ -85,7 +85,7 @@ def test_confidence_and_sample_weights_choose_the_rank(rng):
     assert_allclose(confident.factor, np.sort(ratios)[17], 1e-4)
     factor = np.sort(np.repeat(ratios, weight[:-1]))[29]
     assert_allclose(shifted.inv_temp([0.5, 0.5]), [factor / 2, np.log(N + 1) / TOL], 1e-4)
-    with pytest.raises(ValueError, match="test_weight .* one scale for each"):
+    with pytest.raises(ValueError, match=r"test_weight .* one scale for each"):
         shifted.inv_temp([1, 2, 3])
     scale[0] = 0
     assert all(np.isnan(x.inv_temp(1)).all() for x in jax.jit(both)(values, scale))
