@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin._backend import tiling
-from jsoftmin._backend.barriers import in_a_branch, or_zeros
+from jsoftmin._backend.barriers import as_unknown, in_a_branch, or_zeros
 from jsoftmin._backend.compaction import locator
 from jsoftmin._backend.layout import Layout, Work
 from jsoftmin._backend.tiling import (
@@ -91,12 +91,19 @@ class CpuLayout(Layout):
             return or_zeros(_any(needed), run)
         return lax.cond(_any(needed), run, lambda: otherwise(self, *rows))
 
-    def amend_if(self, needed: Array, amend: Callable[[T], T], result: T) -> T:
-        # A loop of at most one round works in place, where a branch would copy the result.
-        def once(state: tuple[Array, T]) -> tuple[Array, T]:
-            return ~state[0], amend(state[1])
+    def with_infinite_differences(self, kernel: Callable[..., T], *rows: Any) -> T:
+        result = kernel(self, *rows)
+        if not self.is_stored:
+            return result
 
-        return lax.while_loop(lambda state: state[0], once, (_any(needed), result))[1]
+        # A loop of at most one round works in place, where a branch would copy the result.
+        def again(state: tuple[Array, T]) -> tuple[Array, T]:
+            # Tied to the state, the work on the rows cannot be moved out of the loop.
+            is_needed, inside = as_unknown((state[0], rows))
+            return ~is_needed, kernel(CpuLayout(self.axis), *inside)
+
+        has_nan = _any(jnp.isnan(lax.index_in_dim(jax.tree.leaves(result)[0], 0, self.axis)))
+        return lax.while_loop(lambda state: state[0], again, (has_nan, result))[1]
 
     def keeps_looping(self, is_unfinished: Array) -> Array:
         spared = is_unfinished.size // _STRAGGLERS_ONE_IN if self.leaves_stragglers else 0

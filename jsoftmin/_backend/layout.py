@@ -64,7 +64,7 @@ class Layout:
         return self.sum(finite * x)
 
     def difference(self, a: Array, b: Array) -> Array:
-        """a − b, and exactly 0 where they are equal."""
+        """a − b, and exactly 0 where they are equal and finite."""
         # XLA may recompute a fused producer with FMA, and so round the same number in two ways.
         return jnp.where(a == b, 0, a - b)
 
@@ -91,9 +91,12 @@ class Layout:
         """Runs a kernel. If no row needs it, the result may be that of `otherwise`, or zeros."""
         return kernel(self, *rows)
 
-    def amend_if(self, needed: Array, amend: Callable[[T], T], result: T) -> T:
-        """``amend(result)``, which must change only the rows that need it."""
-        return amend(result)
+    def with_infinite_differences(self, kernel: Callable[..., T], *rows: Any) -> T:
+        """Runs a kernel in which `difference` must be 0 for equal infinities too.
+
+        A NaN from such a difference must reach the first entry of each row of its first result.
+        """
+        return kernel(self, *rows)
 
     def keeps_looping(self, is_unfinished: Array) -> Array:
         """Whether to take another step, given 1 for each unfinished row and 0 for the others."""

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jsoftmin._backend.barriers import as_unknown
+from jsoftmin._backend.layout import Layout
 from jsoftmin._base.arrays import over_inv_temp
-from jsoftmin._softmin.candidates import Tile
+from jsoftmin._softmin.candidates import Candidates, Tile
 
 # log(Z) is good to about eps/|log Z|, so it needs help only this close to Z = 1. With a prior,
 # Z is a ratio of two rounded sums and needs it twice as far out.
@@ -51,71 +51,58 @@ def relax_tile(
     sum. Every special case shows in its result instead.
     """
     tile, inv_temp = tile.with_absent_as_infinite(), _flushed(inv_temp)
-    careful = functools.partial(_exponent, tile, inv_temp)
     if with_weights:
-        exponent = careful()
+        partition, terms = tile.layout.with_infinite_differences(
+            _weighted_terms, tile.candidates, tile.best, inv_temp
+        )
     else:
-        exponent = tile.layout.first_attempt(lambda: -inv_temp * tile.gap, careful)
-    if normalize and not with_weights and _is_short(tile):
-        log_ratio = _log_ratio_near_one(tile, exponent, normalize)
-        return _finish(tile, inv_temp, log_ratio, _underflow(tile), normalize)
-
-    terms = jnp.exp(exponent)
-    partition = tile.layout.sum(terms) if tile.candidates.weights is None else tile.sum(terms)
+        exponent = tile.layout.first_attempt(
+            lambda: -inv_temp * tile.gap, lambda: _exponent(tile, inv_temp)
+        )
+        if normalize and _is_short(tile):
+            log_ratio = _log_ratio_near_one(tile, exponent, normalize)
+            return _finish(tile, inv_temp, log_ratio, _underflow(tile), normalize)
+        partition = _partition(tile, jnp.exp(exponent))
     log_ratio = jnp.log(tile.total / partition if normalize else partition)
     least = _NEAR_ONE if tile.candidates.weights is None else 2 * _NEAR_ONE
     result = _finish(tile, inv_temp, log_ratio, least, normalize)
     if not with_weights:
         return result
     # None of these uses the error, so a caller that wants only the weights does not pay for it.
-    invalid = tile.is_invalid(partition) | ~(inv_temp >= 0)
-    result = result._replace(
+    invalid = (
+        jnp.isnan(partition) if tile.candidates.allows_overflow else tile.is_invalid(partition)
+    )
+    invalid |= ~(inv_temp >= 0)
+    return result._replace(
         best=jnp.where(invalid, jnp.nan, tile.best),
         partition=jnp.where(invalid, jnp.nan, jnp.where(tile.is_empty(), 1, partition)),
-        weights=terms if tile.candidates.weights is None else tile.weighted(terms),
-    )
-    if not tile.candidates.allows_overflow:
-        return result
-
-    def at_limit(fields: Any) -> Any:
-        terms, partition = _overflowed_terms(tile, inv_temp)
-        limits = jnp.where(jnp.isnan(partition), jnp.nan, tile.best), partition, terms
-        return jax.tree.map(functools.partial(jnp.where, tile.has_overflowed()), limits, fields)
-
-    return Relaxation(
-        *result[:2], *tile.layout.amend_if(tile.has_overflowed(), at_limit, result[2:])
+        weights=terms,
     )
 
 
 def uniform_weights(tile: Tile, inv_temp: Array) -> Array:
     """The Gibbs weights without a prior or mask. With no select, they fuse into one pass."""
+
+    def kernel(layout: Layout, candidates: Candidates, inv_temp: Array) -> Array:
+        terms = jnp.exp(_exponent(Tile(candidates, layout), inv_temp))
+        # An empty row must not divide by 0. Every other sum is at least 1, and is left as it is.
+        return terms / (jnp.sum(terms, layout.axis, keepdims=True) + jnp.finfo(terms.dtype).tiny)
+
     inv_temp = jnp.where(inv_temp >= 0, _flushed(inv_temp), jnp.nan)
+    return tile.layout.with_infinite_differences(kernel, tile.candidates, inv_temp)
+
+
+def _weighted_terms(
+    layout: Layout, candidates: Candidates, best: Array, inv_temp: Array
+) -> tuple[Array, Array]:
+    """Σ mass·exp(−λδ), and its terms."""
+    tile = Tile(candidates, layout, best)
     terms = jnp.exp(_exponent(tile, inv_temp))
-    # An empty row must not divide by 0. Every other sum is at least 1, and is left as it is.
-    # The second term is NaN for a cost of −inf.
-    guard = jnp.finfo(tile.dtype).tiny + 0 * jnp.minimum(tile.candidates.signed(tile.best), 0)
-    weights = terms / (jnp.sum(terms, tile.layout.axis, keepdims=True) + guard)
-
-    def at_limit(weights: Array) -> Array:
-        # Sharing the minimum with the pass above would split that pass in two.
-        again = Tile(as_unknown(tile.candidates), tile.layout)
-        return jnp.where(
-            again.has_overflowed(), jnp.divide(*_overflowed_terms(again, inv_temp)), weights
-        )
-
-    is_nan = jnp.isnan(lax.index_in_dim(weights, 0, tile.layout.axis))
-    return tile.layout.amend_if(is_nan, at_limit, weights)
+    return _partition(tile, terms), terms if candidates.weights is None else tile.weighted(terms)
 
 
-def _overflowed_terms(tile: Tile, inv_temp: Array) -> tuple[Array, Array]:
-    """mass·exp(−λδ) and its sum, where the best cost is −inf. The sum is NaN for bad input."""
-    costs = tile.if_present(tile.candidates.costs, 0)
-    terms = tile.weighted(
-        jnp.where(
-            jnp.isnan(costs) | ~(inv_temp >= 0), jnp.nan, (costs == tile.best).astype(tile.dtype)
-        )
-    )
-    return terms, tile.layout.sum(terms)
+def _partition(tile: Tile, terms: Array) -> Array:
+    return tile.layout.sum(terms) if tile.candidates.weights is None else tile.sum(terms)
 
 
 def _flushed(inv_temp: Array) -> Array:
@@ -143,23 +130,29 @@ def _finish(
     def plain(tile: Tile, inv_temp: Array, log_ratio: Array, _: Array) -> Relaxation:
         return with_error(tile, log_ratio / inv_temp)
 
-    def at_limit(tile: Tile, inv_temp: Array) -> Relaxation:
-        _, partition = _overflowed_terms(tile, inv_temp)
-        error = over_inv_temp(jnp.log(tile.total / partition if normalize else partition), inv_temp)
-        best, error = (jnp.where(jnp.isnan(partition), jnp.nan, x) for x in (tile.best, error))
-        return Relaxation(best, error, best)
-
     def careful(tile: Tile, inv_temp: Array, log_ratio: Array, is_ordinary: Array) -> Relaxation:
         error, invalid = _special_error(tile, inv_temp, normalize)
         error = jnp.where(is_ordinary, log_ratio / inv_temp, error)
         result = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), with_error(tile, error))
         if not tile.candidates.allows_overflow:
             return result
-        limit = tile.only_if(tile.has_overflowed(), at_limit, inv_temp)
+        limit = tile.only_if(
+            tile.has_overflowed(), functools.partial(_overflowed, normalize), inv_temp
+        )
         return jax.tree.map(functools.partial(jnp.where, tile.has_overflowed()), limit, result)
 
     found = inv_temp, log_ratio, is_ordinary
     return tile.only_if(~is_ordinary, careful, *found, otherwise=plain, has_temporaries=False)
+
+
+def _overflowed(normalize: bool, tile: Tile, inv_temp: Array) -> Relaxation:
+    """The limit where the best cost is −inf: only the candidates of that cost have a term."""
+    costs = tile.candidates.costs
+    ties = tile.sum(jnp.where(jnp.isnan(costs), jnp.nan, (costs == tile.best).astype(tile.dtype)))
+    error = over_inv_temp(jnp.log(tile.total / ties if normalize else ties), inv_temp)
+    invalid = jnp.isnan(ties) | ~(inv_temp >= 0)
+    best, error = (jnp.where(invalid, jnp.nan, x) for x in (tile.best, error))
+    return Relaxation(best, error, best)
 
 
 def _special_error(tile: Tile, inv_temp: Array, normalize: bool) -> tuple[Array, Array]:
