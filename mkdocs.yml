@@ -64,6 +64,7 @@ plugins:
               returns_named_value: false
               warn_missing_types: false
             docstring_section_style: list
+            extensions: [unpack_typeddict]
             filters: ["!^_", "^__call__$"]
             heading_level: 1
             inherited_members: true

@@ -10,7 +10,7 @@ by a relative 4e-6 (7e-15 in float64), so they also bracket `relaxation_error` a
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,9 @@ from jsoftmin._base.arrays import over_inv_temp, ratio
 from jsoftmin._base.checks import Values
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria import _lower_limit
-from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import relax
-from jsoftmin._softmin.landscape import Landscape, check_epsilon, survey
+from jsoftmin._softmin.landscape import Landscape, Options, check_epsilon, check_options, survey
 
 __all__ = [
     "Interval",
@@ -53,15 +52,7 @@ class Interval(NamedTuple):
 jax.export.register_namedtuple_serialization(Interval, serialized_name="jsoftmin.bounds.Interval")
 
 
-def worst_case(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def worst_case(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """E ≤ log(1/w_min)/λ, which is log(N)/λ for a uniform prior (Proposition 6).
 
     Examples:
@@ -69,19 +60,12 @@ def worst_case(
       >>> print(f"{bounds.worst_case([0.0, 1.0, 2.0], 2.0):.4f}")
       0.5493
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _bound(_worst_case, _UP, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_outward(_worst_case, _UP), given, given.check_inv_temp(inv_temp))
 
 
 def near_optimal(
-    costs: Values,
-    inv_temp: Values,
-    epsilon: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    costs: Values, inv_temp: Values, epsilon: Values, **options: Unpack[Options]
 ) -> Array:
     """E ≤ ε + log(1/M)/λ, where M is `geometry.near_optimal_mass` (Proposition 8, Theorem 1).
 
@@ -92,20 +76,13 @@ def near_optimal(
       >>> print(f"{bounds.near_optimal([0.0, 0.05, 2.0], 2.0, 0.1):.4f}")
       0.3027
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_options(costs, options)
     inv_temp, epsilon = given.check_inv_temp(inv_temp), check_epsilon(given, epsilon)
-    return _bound(_near_optimal, _UP, given, inv_temp, epsilon)
+    return survey(_outward(_near_optimal, _UP), given, inv_temp, epsilon)
 
 
 def near_optimal_lower(
-    costs: Values,
-    inv_temp: Values,
-    epsilon: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    costs: Values, inv_temp: Values, epsilon: Values, **options: Unpack[Options]
 ) -> Array:
     """E ≥ −log(M + (1 − M)·exp(−λε))/λ, the other side of `near_optimal`.
 
@@ -114,20 +91,12 @@ def near_optimal_lower(
       >>> print(f"{bounds.near_optimal_lower([0.0, 0.05, 2.0], 2.0, 1.0):.4f}")
       0.1700
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_options(costs, options)
     inv_temp, epsilon = given.check_inv_temp(inv_temp), check_epsilon(given, epsilon)
-    return _bound(_near_optimal_lower, _DOWN, given, inv_temp, epsilon)
+    return survey(_outward(_near_optimal_lower, _DOWN), given, inv_temp, epsilon)
 
 
-def best_near_optimal(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def best_near_optimal(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """The least `near_optimal` bound over all ε ≥ 0. It is exact, and sorts each row once.
 
     Examples:
@@ -135,19 +104,11 @@ def best_near_optimal(
       >>> print(f"{bounds.best_near_optimal([0.0, 0.05, 2.0], 2.0):.4f}")
       0.2527
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _bound(_best_near_optimal, _UP, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_outward(_best_near_optimal, _UP), given, given.check_inv_temp(inv_temp))
 
 
-def best_epsilon(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def best_epsilon(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """The ε of `best_near_optimal`, which is always one of the excess costs.
 
     Examples:
@@ -155,19 +116,11 @@ def best_epsilon(
       >>> print(bounds.best_epsilon([0.0, 0.05, 2.0], 2.0))
       0.05
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _bound(_best_epsilon, 0, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_outward(_best_epsilon, 0), given, given.check_inv_temp(inv_temp))
 
 
-def top_two_gap(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Interval:
+def top_two_gap(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Interval:
     """−log(W₀ + (1 − W₀)·exp(−λΔ))/λ ≤ E ≤ −log(W₀ + W₁·exp(−λΔ))/λ (Proposition 10).
 
     With a uniform prior and no ties these are the paper's bounds. With ties they are tighter, since
@@ -179,22 +132,13 @@ def top_two_gap(
       >>> print(f"{lower:.4f} {upper:.4f}")
       0.4295 0.4858
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_options(costs, options)
     inv_temp = given.check_inv_temp(inv_temp)
-    return Interval(
-        _bound(_gap_lower, _DOWN, given, inv_temp), _bound(_gap_upper, _UP, given, inv_temp)
-    )
+    lower = survey(_outward(_gap_lower, _DOWN), given, inv_temp)
+    return Interval(lower, survey(_outward(_gap_upper, _UP), given, inv_temp))
 
 
-def cost_range(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def cost_range(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """E ≤ −log(W₀ + (1 − W₀)·exp(−λR))/λ, where R is the largest excess.
 
     Unlike `worst_case`, it stays finite as λ → 0 if the costs are.
@@ -204,19 +148,11 @@ def cost_range(
       >>> print(f"{bounds.cost_range([0.0, 1.0, 2.0], 0.0):.4f}")
       1.3333
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _bound(_cost_range, _UP, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_outward(_cost_range, _UP), given, given.check_inv_temp(inv_temp))
 
 
-def asymptote(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def asymptote(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """log(1/W₀)/λ, which E approaches from below as λ grows (Proposition 9, Theorem 2).
 
     For k minimisers and a uniform prior it is log(N/k)/λ.
@@ -226,20 +162,10 @@ def asymptote(
       >>> print(f"{bounds.asymptote([0.0, 0.0, 1.0, 2.0], 2.0):.4f}")
       0.3466
     """
-    return near_optimal(
-        costs, inv_temp, 0, axis=axis, weights=weights, where=where, maximize=maximize
-    )
+    return near_optimal(costs, inv_temp, 0, **options)
 
 
-def asymptote_remainder(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def asymptote_remainder(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """log(1/W₀)/λ − E ≤ ((1 − W₀)/W₀)·exp(−λΔ)/λ: the o(1/λ) of Theorem 2, made explicit.
 
     Examples:
@@ -247,19 +173,11 @@ def asymptote_remainder(
       >>> print(f"{bounds.asymptote_remainder([0.0, 0.0, 1.0, 2.0], 2.0):.4f}")
       0.0677
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _bound(_asymptote_remainder, _UP, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_outward(_asymptote_remainder, _UP), given, given.check_inv_temp(inv_temp))
 
 
-def worst_case_inv_temp(
-    costs: Values,
-    tol: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def worst_case_inv_temp(costs: Values, tol: Values, **options: Unpack[Options]) -> Array:
     """Λ ≤ log(1/w_min)/τ, for each instance's own prior and mask.
 
     It is rounded to the safe side as `jsoftmin.threshold` is. For one value that serves any future
@@ -270,19 +188,12 @@ def worst_case_inv_temp(
       >>> print(f"{bounds.worst_case_inv_temp([0.0, 1.0], 0.1):.3f}")
       6.932
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_options(costs, options)
     return survey(_worst_case_inv_temp, given, jnp.inf, given.check_tol(tol))
 
 
 def near_optimal_inv_temp(
-    costs: Values,
-    tol: Values,
-    epsilon: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    costs: Values, tol: Values, epsilon: Values, **options: Unpack[Options]
 ) -> Array:
     """Λ ≤ log(1/M)/(τ − ε): `near_optimal` solved for λ. It is +inf if ε ≥ τ.
 
@@ -293,24 +204,24 @@ def near_optimal_inv_temp(
       >>> print(f"{bounds.near_optimal_inv_temp([0.0, 0.01, 2.0], 0.1, 0.02):.3f}")
       5.068
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_options(costs, options)
     limits = given.check_tol(tol), check_epsilon(given, epsilon)
     return survey(_near_optimal_inv_temp, given, jnp.inf, *limits)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _bound(
-    formula: Callable[..., Array], side: int, given: Arguments, inv_temp: Array, *epsilon: Array
-) -> Array:
-    def rounded(landscape: Landscape, *widths: Array) -> Array:
-        value = formula(landscape, *widths) * (1 + side * noise(landscape.tile.dtype))
-        return _finish(landscape, value, *(x >= 0 for x in widths))
+@functools.cache  # `survey` compiles once for each function object.
+def _outward(formula: Callable[..., Array], side: int) -> Callable[..., Array]:
+    """The formula of a bound, rounded to one side."""
 
-    return survey(rounded, given, inv_temp, *epsilon)
+    def rounded(landscape: Landscape, *epsilon: Array) -> Array:
+        value = formula(landscape, *epsilon) * (1 + side * noise(landscape.tile.dtype))
+        return _finish(landscape, value, *(x >= 0 for x in epsilon))
+
+    return rounded
 
 
 def _finish(landscape: Landscape, value: Array, valid: Array | bool = True) -> Array:
-    return landscape.per_row(jnp.where(landscape.tile.is_empty(), 0, value), valid)
+    return jnp.where(valid, jnp.where(landscape.tile.is_empty(), 0, value), jnp.nan)
 
 
 def _worst_case_inv_temp(landscape: Landscape, tol: Array) -> Array:
@@ -319,12 +230,12 @@ def _worst_case_inv_temp(landscape: Landscape, tol: Array) -> Array:
 
 def _near_optimal_inv_temp(landscape: Landscape, tol: Array, epsilon: Array) -> Array:
     room = jnp.where(tol == jnp.inf, tol, tighten(tol) - epsilon)
-    nats = _surprise(landscape, landscape.within(epsilon))
+    nats = _log_inverse_mass(landscape, landscape.within(epsilon))
     value = jnp.where(room > 0, nats / jnp.where(room > 0, room, 1), jnp.inf)
     return _finish(landscape, value, (tol > 0) & (epsilon >= 0))
 
 
-def _surprise(landscape: Landscape, chosen: Array) -> Array:
+def _log_inverse_mass(landscape: Landscape, chosen: Array) -> Array:
     """log(1/M) for the mass M of the chosen. The rest is summed too, since 1 − M would cancel."""
     return jnp.log1p(ratio(landscape.mass(~chosen), landscape.mass(chosen)))
 
@@ -345,7 +256,7 @@ def _worst_case(landscape: Landscape) -> Array:
 
 
 def _near_optimal(landscape: Landscape, epsilon: Array) -> Array:
-    nats = _surprise(landscape, landscape.within(epsilon))
+    nats = _log_inverse_mass(landscape, landscape.within(epsilon))
     return epsilon + over_inv_temp(nats, landscape.inv_temp)
 
 

@@ -6,7 +6,7 @@ gives NaN for an instance with a NaN or −inf cost. None sorts a row. Result nu
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,9 @@ from jsoftmin._base import checks
 from jsoftmin._base.arrays import over_inv_temp, ratio
 from jsoftmin._base.checks import Values
 from jsoftmin._softmin import statistics
-from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
-from jsoftmin._softmin.landscape import Landscape, check_epsilon, survey
+from jsoftmin._softmin.landscape import Landscape, Options, check_epsilon, check_options, survey
 
 __all__ = [
     "cost_variance",
@@ -40,14 +40,7 @@ __all__ = [
 ]
 
 
-def excess_costs(
-    costs: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def excess_costs(costs: Values, **options: Unpack[Options]) -> Array:
     """The excess costs δ = ρ − min ρ (equation 13), in the shape of `costs`.
 
     They are never negative, with `maximize` too. A candidate that is masked or has weight 0 gets
@@ -58,17 +51,10 @@ def excess_costs(
       >>> print(geometry.excess_costs([3.0, 1.0, 0.0], where=[True, True, False]))
       [ 2.  0. inf]
     """
-    return _excess_costs(check_arguments(costs, axis, weights, where, maximize))
+    return _excess_costs(check_options(costs, options))
 
 
-def top_two_gap(
-    costs: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def top_two_gap(costs: Values, **options: Unpack[Options]) -> Array:
     """The top-two gap ρ₍₂₎ − ρ₍₁₎ (Definition 3): 0 for a tie, +inf with no finite runner-up.
 
     Examples:
@@ -76,18 +62,10 @@ def top_two_gap(
       >>> print(geometry.top_two_gap([[4.0, 1.0, 1.5], [2.0, 2.0, 7.0]]))
       [0.5 0. ]
     """
-    return _describe(_top_two_gap, check_arguments(costs, axis, weights, where, maximize))
+    return survey(_top_two_gap, check_options(costs, options))
 
 
-def near_optimal_count(
-    costs: Values,
-    epsilon: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def near_optimal_count(costs: Values, epsilon: Values, **options: Unpack[Options]) -> Array:
     """N_ε = #{i : δᵢ ≤ ε} (Definition 3), among the finite costs of positive weight.
 
     `epsilon` is at least 0: a scalar, or one for each instance. The count is a float, so that it
@@ -98,19 +76,11 @@ def near_optimal_count(
       >>> print(geometry.near_optimal_count([1.0, 1.25, 3.0], 0.5))
       2.0
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _near_optimal(Landscape.count, given, check_epsilon(given, epsilon))
+    given = check_options(costs, options)
+    return survey(_near_optimal_count, given, jnp.inf, check_epsilon(given, epsilon))
 
 
-def near_optimal_mass(
-    costs: Values,
-    epsilon: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def near_optimal_mass(costs: Values, epsilon: Values, **options: Unpack[Options]) -> Array:
     """M_ε = Σ wᵢ over δᵢ ≤ ε (Remark 1): N_ε/N if uniform, and the minimisers' mass at ε = 0.
 
     Examples:
@@ -118,18 +88,11 @@ def near_optimal_mass(
       >>> print(geometry.near_optimal_mass([1.0, 1.25, 3.0], 0.5, weights=[1, 2, 5]))
       0.375
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _near_optimal(Landscape.mass, given, check_epsilon(given, epsilon))
+    given = check_options(costs, options)
+    return survey(_near_optimal_mass, given, jnp.inf, check_epsilon(given, epsilon))
 
 
-def multiplicity(
-    costs: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def multiplicity(costs: Values, **options: Unpack[Options]) -> Array:
     """The number of minimisers (Proposition 9): `near_optimal_count` at ε = 0.
 
     Examples:
@@ -137,17 +100,10 @@ def multiplicity(
       >>> print(geometry.multiplicity([2.0, 2.0, 7.0]))
       2.0
     """
-    return near_optimal_count(costs, 0, axis=axis, weights=weights, where=where, maximize=maximize)
+    return near_optimal_count(costs, 0, **options)
 
 
-def spread(
-    costs: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def spread(costs: Values, **options: Unpack[Options]) -> Array:
     """Σ w·δ under the prior renormalised over the finite costs: `mean_excess` at λ = 0.
 
     Examples:
@@ -155,18 +111,10 @@ def spread(
       >>> print(geometry.spread([1.0, 4.0, float("inf")]))
       1.5
     """
-    return _spread(check_arguments(costs, axis, weights, where, maximize))
+    return _spread(check_options(costs, options))
 
 
-def mean_excess(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def mean_excess(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """G = Σ p·δ, the regret of a draw from the Gibbs weights p. The error is G + KL/λ.
 
     Examples:
@@ -174,19 +122,11 @@ def mean_excess(
       >>> print(f"{geometry.mean_excess([1e6, 1e6 + 1], 20.0):.4e}")
       2.0612e-09
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _describe(_mean_excess, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_mean_excess, given, given.check_inv_temp(inv_temp))
 
 
-def mean_cost(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def mean_cost(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """Σ p·ρ under the Gibbs weights p, in the type of `costs`; +inf for an empty instance.
 
     Examples:
@@ -194,19 +134,11 @@ def mean_cost(
       >>> print(f"{geometry.mean_cost([1.0, 2.0], 1.0):.4f}")
       1.2689
     """
-    given = check_arguments(costs, axis, weights, where, maximize, keep_level=True)
-    return _describe(_mean_cost, given, given.check_inv_temp(inv_temp)).astype(given.costs.dtype)
+    given = check_options(costs, options, keep_level=True)
+    return survey(_mean_cost, given, given.check_inv_temp(inv_temp)).astype(given.costs.dtype)
 
 
-def cost_variance(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def cost_variance(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """The variance of the cost under the Gibbs weights. It is −dG/dλ, and (dKL/dλ)/λ.
 
     Examples:
@@ -214,19 +146,11 @@ def cost_variance(
       >>> print(geometry.cost_variance([1e6, 1e6 + 1], 0.0))
       0.25
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _describe(_cost_variance, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_cost_variance, given, given.check_inv_temp(inv_temp))
 
 
-def entropy(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def entropy(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """The entropy −Σ p·log p of the Gibbs weights, in nats.
 
     It is sure to fall with λ only under a uniform prior. `kl_to_prior` rises under any.
@@ -236,19 +160,11 @@ def entropy(
       >>> print(f"{geometry.entropy([0.0, 0.0, float('inf')], 1.0):.4f}")
       0.6931
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _describe(_entropy, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_entropy, given, given.check_inv_temp(inv_temp))
 
 
-def kl_to_prior(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def kl_to_prior(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """KL(p‖w) = Σ p·log(p/w) = −λ²·dE/dλ (Lemma 1), in nats.
 
     The prior w is the original one: a candidate of infinite cost keeps its mass.
@@ -258,19 +174,11 @@ def kl_to_prior(
       >>> print(f"{geometry.kl_to_prior([0.0, 1.0], 1e-6):.4e}")
       1.2500e-13
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _describe(_kl_to_prior, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_kl_to_prior, given, given.check_inv_temp(inv_temp))
 
 
-def effective_sample_size(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
-) -> Array:
+def effective_sample_size(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
     """Kish's 1/Σ p², from 1 to N; 0 for an empty instance.
 
     It is sure to fall with λ only under a uniform prior. `relative_effective_sample_size` falls
@@ -281,18 +189,12 @@ def effective_sample_size(
       >>> print(geometry.effective_sample_size([0.0, 0.0, 1.0], float("inf")))
       2.0
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _describe(_effective_sample_size, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_effective_sample_size, given, given.check_inv_temp(inv_temp))
 
 
 def relative_effective_sample_size(
-    costs: Values,
-    inv_temp: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    costs: Values, inv_temp: Values, **options: Unpack[Options]
 ) -> Array:
     """1/Σ (p²/w), from 1 down to the minimisers' mass. It is Kish's size over N if w is uniform.
 
@@ -303,20 +205,12 @@ def relative_effective_sample_size(
       >>> print(geometry.relative_effective_sample_size([0, 1], float("inf"), weights=[1, 3]))
       0.25
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
-    return _describe(_relative_sample_size, given, given.check_inv_temp(inv_temp))
+    given = check_options(costs, options)
+    return survey(_relative_sample_size, given, given.check_inv_temp(inv_temp))
 
 
 def log_odds(
-    costs: Values,
-    inv_temp: Values,
-    first: int,
-    second: int,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    costs: Values, inv_temp: Values, first: int, second: int, **options: Unpack[Options]
 ) -> Array:
     """The pairwise odds of two candidates, log(pⱼ/pₖ) = log(wⱼ/wₖ) − λ(ρⱼ − ρₖ).
 
@@ -329,20 +223,13 @@ def log_odds(
       >>> print(geometry.log_odds([0.0, 500.0, 501.0], 2.0, 1, 2))
       2.0
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_options(costs, options)
     pair = _check_index(given, "first", first), _check_index(given, "second", second)
     return _log_odds(given, given.check_inv_temp(inv_temp), pair)
 
 
 def variational_objective(
-    costs: Values,
-    inv_temp: Values,
-    distribution: Values,
-    *,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    costs: Values, inv_temp: Values, distribution: Values, **options: Unpack[Options]
 ) -> Array:
     """Σ q·ρ + KL(q‖w)/λ (Proposition 5). Its minimum over q is `softmin`, at the Gibbs weights.
 
@@ -350,10 +237,8 @@ def variational_objective(
       costs: As in `softmin`.
       inv_temp: As in `softmin`.
       distribution: q, given like `weights`: non-negative, and normalised over what is unmasked.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: Subtract the KL term, so that the maximum over q is the soft maximum.
+      **options: As in `softmin`. `maximize` subtracts the KL term, so that the maximum over q is
+        the soft maximum.
 
     Returns:
       One value an instance, in the type of `costs`. It is +inf if q has mass on a candidate of
@@ -364,9 +249,9 @@ def variational_objective(
       >>> print(f"{geometry.variational_objective([0.0, 1.0], 2.0, [1.0, 0.0]):.4f}")
       0.3466
     """
-    given = check_arguments(costs, axis, weights, where, maximize, keep_level=True)
+    given = check_options(costs, options, keep_level=True)
     try:
-        other = check_arguments(given.costs, axis, distribution, given.where, maximize)
+        other = check_options(given.costs, options | {"weights": distribution})
         other.check_has_candidates()
     except (TypeError, ValueError) as error:
         message = str(error).replace("weights are", "distribution is")
@@ -382,13 +267,6 @@ def _check_index(given: Arguments, name: str, index: int) -> int:
     return index % length
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _describe(
-    descriptor: Callable[[Landscape], Array], given: Arguments, inv_temp: Array | float = jnp.inf
-) -> Array:
-    return survey(lambda landscape: landscape.per_row(descriptor(landscape)), given, inv_temp)
-
-
 @jax.jit
 def _excess_costs(given: Arguments) -> Array:
     landscape = Landscape(given.candidates(), jnp.asarray(jnp.inf))
@@ -400,14 +278,12 @@ def _spread(given: Arguments) -> Array:
     return statistics.spread(given.candidates())[..., 0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _near_optimal(
-    measure: Callable[[Landscape, Array], Array], given: Arguments, epsilon: Array
-) -> Array:
-    def formula(landscape: Landscape, epsilon: Array) -> Array:
-        return landscape.per_row(measure(landscape, landscape.within(epsilon)), epsilon >= 0)
+def _near_optimal_count(landscape: Landscape, epsilon: Array) -> Array:
+    return jnp.where(epsilon >= 0, landscape.count(landscape.within(epsilon)), jnp.nan)
 
-    return survey(formula, given, jnp.inf, epsilon)
+
+def _near_optimal_mass(landscape: Landscape, epsilon: Array) -> Array:
+    return jnp.where(epsilon >= 0, landscape.mass(landscape.within(epsilon)), jnp.nan)
 
 
 def _top_two_gap(landscape: Landscape) -> Array:
@@ -463,7 +339,7 @@ def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array
     certain = jnp.where(cost_j < cost_k, jnp.inf, -jnp.inf)
     odds = jnp.where((landscape.inv_temp == jnp.inf) & (cost_j != cost_k), certain, odds)
     odds = jnp.where(live_j & live_k, odds, jnp.where(live_j, jnp.inf, -jnp.inf))
-    return landscape.per_row(odds, live_j | live_k)[..., 0]
+    return landscape.or_nan(jnp.where(live_j | live_k, odds, jnp.nan))[..., 0]
 
 
 @jax.jit
@@ -489,7 +365,7 @@ def _objective(landscape: Landscape, distribution: Array) -> Array:
         mean + candidates.signed(penalty),
     )
     valid = (row_sum(q) > 0) | landscape.tile.is_empty()
-    return landscape.per_row(value, valid)
+    return jnp.where(valid, value, jnp.nan)
 
 
 def _normalized_prior(candidates: Candidates) -> Array:

@@ -6,7 +6,7 @@ are those of `jsoftmin.softmin`. Instances with no finite candidate are left out
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from jsoftmin._calibrate.calibrate import calibrate
 from jsoftmin._calibrate.conclude import Calibration
 from jsoftmin._calibrate.coverage import coverage
 from jsoftmin._quantile.rank import check_alpha
+from jsoftmin._softmin.landscape import Options, check_options
 from jsoftmin._softmin.operators import relaxation_error, softmin
 from jsoftmin._threshold.threshold import threshold
 
@@ -49,10 +50,7 @@ def calibration_curve(
     *,
     inv_temps: Values | None = None,
     ax: Axes | None = None,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    **options: Unpack[Options],
 ) -> Axes:
     """The conformal quantile of the error against λ (Definition 6), which meets `tol` at λ*.
 
@@ -63,10 +61,7 @@ def calibration_curve(
       inv_temps: The λ at which to draw the curve. By default they run past the worst case, and the
         view ends at 4τ.
       ax: The Axes to draw on.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
+      **options: As in `softmin`.
 
     Examples:
       >>> from matplotlib.figure import Figure
@@ -75,7 +70,7 @@ def calibration_curve(
       >>> ax.get_legend_handles_labels()[1]
       ['90% quantile', 'tolerance τ = 0.1', 'calibrated λ* = 5.74', 'worst case λ = 6.93']
     """
-    options = _options(axis, weights, where, maximize)
+    check_options(costs, options)
     result = calibrate(costs, _scalar("tol", tol), alpha, **options)
     if result.is_fallback:
         raise ValueError(
@@ -103,10 +98,7 @@ def error_curve(
     *,
     tol: float | None = None,
     ax: Axes | None = None,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    **options: Unpack[Options],
 ) -> Axes:
     """One instance's error against λ, with the bounds of `jsoftmin.bounds`, on log scales.
 
@@ -115,10 +107,7 @@ def error_curve(
       inv_temps: The λ at which to draw the curves.
       tol: A tolerance to mark.
       ax: The Axes to draw on.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
+      **options: As in `softmin`.
 
     Examples:
       >>> from matplotlib.figure import Figure
@@ -126,7 +115,6 @@ def error_curve(
       >>> print(f"{ax.lines[0].get_ydata()[-1]:.4f}")
       0.0110
     """
-    options = _options(axis, weights, where, maximize)
     counted = _counted(costs, options)
     if counted.size != 1:
         raise ValueError(f"costs must be one instance, got a batch of {counted.shape}. Pick one.")
@@ -155,10 +143,7 @@ def threshold_distribution(
     alpha: float = 0.1,
     *,
     ax: Axes | None = None,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    **options: Unpack[Options],
 ) -> Axes:
     """The distribution function of the thresholds Λ (Definition 5), which passes 1 − α at λ*.
 
@@ -170,7 +155,6 @@ def threshold_distribution(
       >>> print(ax.lines[0].get_ydata())
       [0.  0.5 1. ]
     """
-    options = _options(axis, weights, where, maximize)
     counted = _counted(costs, options)
     thresholds = np.asarray(threshold(costs, tol, **options))[counted]
     result = calibrate(costs, tol, alpha, **options)
@@ -189,10 +173,7 @@ def threshold_against_gap(
     groups: Values | None = None,
     names: Sequence[str] | None = None,
     ax: Axes | None = None,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    **options: Unpack[Options],
 ) -> Axes:
     """Each instance's threshold Λ against its top-two gap. An infinite gap is not drawn.
 
@@ -202,10 +183,7 @@ def threshold_against_gap(
       groups: An integer label for each instance, which sets its colour.
       names: The name of group 0, of group 1, and so on.
       ax: The Axes to draw on.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
+      **options: As in `softmin`.
 
     Examples:
       >>> from matplotlib.figure import Figure
@@ -213,7 +191,6 @@ def threshold_against_gap(
       >>> print(*(f"{x:.2f}" for x in ax.collections[0].get_offsets()[0]))
       1.00 6.92
     """
-    options = _options(axis, weights, where, maximize)
     counted = _counted(costs, options)
     members = [(None, counted)] if groups is None else list(_members(groups, names, counted))
     thresholds = np.asarray(threshold(costs, tol, **options))
@@ -236,10 +213,7 @@ def coverage_by_group(
     groups: Values,
     names: Sequence[str] | None = None,
     ax: Axes | None = None,
-    axis: int = -1,
-    weights: Values | None = None,
-    where: Values | None = None,
-    maximize: bool = False,
+    **options: Unpack[Options],
 ) -> Axes:
     """The coverage within each group, which the marginal guarantee (Theorem 3) does not promise.
 
@@ -251,10 +225,7 @@ def coverage_by_group(
       groups: An integer label for each instance.
       names: The name of group 0, of group 1, and so on.
       ax: The Axes to draw on.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
+      **options: As in `softmin`.
 
     Examples:
       >>> from matplotlib.figure import Figure
@@ -264,14 +235,15 @@ def coverage_by_group(
       [0.5, 1.0]
     """
     check_alpha(alpha)
-    options = _options(axis, weights, where, maximize)
     members = list(_members(groups, names, _counted(costs, options)))
     methods: Mapping[Any, Any] = inv_temp if isinstance(inv_temp, Mapping) else {None: inv_temp}
     if not methods:
         raise ValueError("inv_temp is an empty mapping. Give at least one method's temperature.")
-    present = True if where is None else np.asarray(where)
-    within = [options | {"where": present & np.expand_dims(member, axis)} for _, member in members]
-    shares = [[float(coverage(costs, x, tol, **each)) for each in within] for x in methods.values()]
+    labels = sum(i * member for i, (_, member) in enumerate(members))
+    shares = [
+        np.asarray(coverage(costs, x, tol, groups=labels, num_groups=len(members), **options))
+        for x in methods.values()
+    ]
     ax = _axes(ax)
     places, width = np.arange(len(members)), 0.85 / len(methods)
     for i, (method, heights) in enumerate(zip(methods, shares, strict=True)):
@@ -285,12 +257,9 @@ def coverage_by_group(
     return ax
 
 
-def _options(axis: int, weights: Any, where: Any, maximize: bool) -> dict[str, Any]:
-    return {"axis": axis, "weights": weights, "where": where, "maximize": maximize}
-
-
-def _counted(costs: Values, options: dict[str, Any]) -> np.ndarray:
+def _counted(costs: Values, options: Options) -> np.ndarray:
     """Which instances have a finite candidate. A plot would drop a NaN in silence."""
+    check_options(costs, options)
     best = np.asarray(softmin(costs, np.inf, **options), float)
     checks.require("costs", best, ~np.isnan(best), "free of NaN, or masked there with `where`")
     if not np.isfinite(best).any():

@@ -15,6 +15,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Values: TypeAlias = ArrayLike | Sequence[Any]
 
+MAX_COUNT = 2**31 - 1  # The largest int32.
 INV_TEMP_RULE = "at least 0 (it is 1/temperature)"
 
 
@@ -71,6 +72,32 @@ def float_type(dtype: np.dtype) -> np.dtype:
     """The type that `as_floats` gives to a NumPy array of this one."""
     floating = dtype.kind == "f" or jnp.issubdtype(dtype, jnp.floating)
     return jax.dtypes.canonicalize_dtype(dtype.type if floating and dtype.itemsize <= 8 else float)
+
+
+def refuse_narrowing(name: str, array: Any, dtype: DTypeLike) -> None:
+    """Refuses a NumPy array that in `dtype` would wrap round, or lose its gaps to an offset.
+
+    The gaps are those along the first axis. Rounding may move them by up to 0.001, or by a
+    thousandth of their range, which falls to a millionth once it moves them by more than 1.
+    """
+    if not isinstance(array, np.ndarray) or array.dtype == dtype or array.dtype.kind not in "iuf":
+        return
+    advice = "Subtract an offset in NumPy first, or enable 64-bit types with jax_enable_x64"
+    if np.dtype(dtype).kind in "iu":
+        require(name, array, array.astype(dtype) == array, f"within {np.dtype(dtype)} ({advice})")
+        return
+    columns = np.atleast_2d(array.T)
+    for column in columns[(np.abs(columns) > 1e-3 / np.finfo(dtype).eps).any(-1)]:
+        # The middle half of the distinct values leaves out padding and sentinels.
+        values = np.unique(column[np.isfinite(column) & (column != 0)]).astype(np.longdouble)
+        values = values[len(values) // 4 : len(values) - len(values) // 4]
+        if values.size and np.abs(values).max() < np.finfo(dtype).max:
+            moved, span = float(np.ptp(values.astype(dtype) - values)), float(np.ptp(values))
+            if moved > np.clip(1e-3 * span, 1e-3, max(1, 1e-6 * span)):
+                raise ValueError(
+                    f"{name} holds {array.dtype} values near {float(values[0]):.6g}, whose "
+                    f"differences {np.dtype(dtype)} would change by {moved:.3g}. {advice}."
+                )
 
 
 def working_dtype(dtype: DTypeLike) -> np.dtype:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,28 @@ from jax import Array, lax
 from jsoftmin._backend.barriers import as_unknown
 from jsoftmin._backend.schedule import map_differentiable
 from jsoftmin._base.checks import Values
-from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import Gibbs, finite_candidates, finite_excess, tie_shares
+
+
+class Options(TypedDict, total=False):
+    """The keywords that say how to read costs, as in `jsoftmin.softmin`."""
+
+    axis: int
+    weights: Values | None
+    where: Values | None
+    maximize: bool
+
+
+_DEFAULTS = Options(axis=-1, weights=None, where=None, maximize=False)
+
+
+def check_options(costs: Values, options: Options, keep_level: bool = False) -> Arguments:
+    """`check_arguments`, for a function that takes ``**options``."""
+    for name in options.keys() - _DEFAULTS.keys():
+        raise TypeError(f"Got an unexpected keyword {name!r}. The options are {list(_DEFAULTS)}.")
+    return check_arguments(costs, **_DEFAULTS | options, keep_level=keep_level)
 
 
 class Landscape:
@@ -81,25 +100,22 @@ class Landscape:
         """`x`, with NaN in the value and the derivatives of each invalid instance."""
         return x * jnp.where(jnp.isnan(self.tile.best), jnp.nan, jnp.ones_like(self.tile.best))
 
-    def per_row(self, x: Array, valid: Array | bool = True) -> Array:
-        """A row value, and NaN for bad input."""
-        return self.or_nan(jnp.where(valid, x, jnp.nan))
-
 
 @functools.partial(jax.jit, static_argnums=0)
 def survey(
     formula: Callable[..., Array],
     given: Arguments,
-    inv_temp: Array | float,
+    inv_temp: Array | float = jnp.inf,
     *per_instance: Array,
     over_candidates: tuple[Any, ...] = (),
 ) -> Array:
-    """``formula(landscape, *per_instance, *over_candidates)``, one value an instance."""
+    """``formula(landscape, *per_instance, *over_candidates)``, and NaN for an invalid instance."""
     candidates = given.candidates()
     values = (candidates.per_instance(jnp.asarray(x)) for x in (inv_temp, *per_instance))
 
     def of_rows(candidates: Candidates, inv_temp: Array, *rest: Array) -> Array:
-        return formula(Landscape(candidates, inv_temp), *rest)[..., 0]
+        landscape = Landscape(candidates, inv_temp)
+        return landscape.or_nan(formula(landscape, *rest))[..., 0]
 
     return map_differentiable(of_rows, candidates, *values, *over_candidates)
 

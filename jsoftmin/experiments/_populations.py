@@ -90,9 +90,7 @@ def experiment1(
       >>> experiment1(jax.random.key(0), 5).costs.shape
       (5, 20)
     """
-    return _population(
-        key, _check_mixture(mixture), checks.static_integer("size", size, 0), _EXPERIMENT1, 0.0
-    )
+    return _population(key, *_check(mixture, size), _EXPERIMENT1, 0.0)
 
 
 def experiment2(key: Array, size: int, mixture: Sequence[float] = (0.34, 0.33, 0.33)) -> Population:
@@ -110,10 +108,7 @@ def experiment2(key: Array, size: int, mixture: Sequence[float] = (0.34, 0.33, 0
       >>> print(experiment2(jax.random.key(0), 5, (0, 0, 1)).regime)
       [2 2 2 2 2]
     """
-    shares = _check_mixture(mixture)
-    return _population(
-        key, shares, checks.static_integer("size", size, 0), _EXPERIMENT2, _EXPERIMENT2_NOISE
-    )
+    return _population(key, *_check(mixture, size), _EXPERIMENT2, _EXPERIMENT2_NOISE)
 
 
 def experiment3(key: Array, size: int, mixture: Sequence[float] = (0.35, 0.40, 0.25)) -> Bandit:
@@ -131,7 +126,7 @@ def experiment3(key: Array, size: int, mixture: Sequence[float] = (0.35, 0.40, 0
       >>> experiment3(jax.random.key(0), 5).rewards.shape
       (5, 6)
     """
-    return _bandit(key, _check_mixture(mixture), checks.static_integer("size", size, 0))
+    return _bandit(key, *_check(mixture, size))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -166,13 +161,12 @@ def _draw_regimes(
     return regime, first, second
 
 
-def _check_mixture(mixture: Sequence[float]) -> Array:
+def _check(mixture: Sequence[float], size: int) -> tuple[Array, int]:
     shares = checks.as_real("mixture", mixture)
     if shares.shape != (3,):
         raise ValueError(f"mixture must hold one share for each of 3 regimes, got {mixture}.")
-    if not checks.is_traced(shares):
-        known = np.asarray(shares)
-        checks.require("mixture", known, (known >= 0) & (known < np.inf), "finite and at least 0")
-        if not known.any():
-            raise ValueError("mixture is all 0. Give at least one regime a positive share.")
-    return jnp.asarray(shares, float)
+    rule = "finite and at least 0"
+    checks.require_if_concrete("mixture", shares, lambda x: (x >= 0) & (x < np.inf), rule)
+    if not (checks.is_traced(shares) or np.any(shares)):
+        raise ValueError("mixture is all 0. Give at least one regime a positive share.")
+    return jnp.asarray(shares, float), checks.static_integer("size", size, 0)

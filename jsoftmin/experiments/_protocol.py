@@ -90,11 +90,11 @@ def operator_scores(costs: Any, inv_temp: float) -> dict[str, float]:
 
 
 def decision_scores(test: Any, inv_temp: float, run: int) -> dict[str, float]:
-    """How the Gibbs policy fares on a bandit. Within a run, all methods share their luck."""
+    """How the Gibbs policy fares on a bandit. Within a run, all methods draw the same numbers."""
     policy = np.asarray(gibbs_weights(test.costs, inv_temp))
     rows = np.arange(len(policy))
-    luck = np.random.default_rng(run).random((len(policy), 1))
-    action = (policy.cumsum(-1)[:, :-1] <= luck).sum(-1)
+    uniform = np.random.default_rng(run).random((len(policy), 1))
+    action = (policy.cumsum(-1)[:, :-1] <= uniform).sum(-1)
     rewards, adverse = test.rewards[rows, action], test.adverse[rows, action]
     ambiguous = test.regime == REGIMES[3].index("ambiguous-risk")
     return {

@@ -34,28 +34,16 @@ def reproduce(
     if figures:
         importlib.import_module("jsoftmin.plot")
     out = _writable_directory(Path(out))
-    measure = {
-        "table1": _tables.table1,
-        "table2": _tables.table2,
-        "table3": _tables.table3,
-        "table4": _tables.table4,
-        "table5": _tables.table5,
-    }
     tables: dict[str, Table] = {}
-    draw = {
-        "figure1": _figures.figure1,
-        "figure2": _figures.figure2,
-        "figure3": lambda: _figures.figure3(tables["table5"]),
-    }
-    steps = [*measure, *draw] if figures else list(measure)
-    for name in tqdm(
-        steps, "reproduce", leave=False, unit="step", disable=None if progress else True
-    ):
-        if name in measure:
-            tables[name] = measure[name]()
+    names = [f"table{i}" for i in range(1, 6)] + [f"figure{i}" for i in (1, 2, 3) if figures]
+    hidden = None if progress else True  # None hides the bar unless stderr is a terminal.
+    for name in tqdm(names, "reproduce", leave=False, unit="step", disable=hidden):
+        if name.startswith("table"):
+            tables[name] = getattr(_tables, name)()
             tables[name].write_csv(out / f"{name}.csv")
         else:
-            draw[name]().savefig(out / f"{name}.png", dpi=120)
+            arguments = [tables["table5"]] if name == "figure3" else []
+            getattr(_figures, name)(*arguments).savefig(out / f"{name}.png", dpi=120)
     return tables
 
 
