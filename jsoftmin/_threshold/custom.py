@@ -41,7 +41,8 @@ def custom_threshold(
     Returns:
       One Λ an instance. It is 0 if low = 0 and the tolerance is met there. It is NaN if the bracket
       holds no root, so that the error is above τ at high or below it at a positive low, and if the
-      error is NaN at either end.
+      error is NaN at high or at a positive low. At λ = 0 it may be +inf or NaN, as it is for nested
+      soft minima with ``normalize=False``.
 
     Examples:
       >>> import jsoftmin as jsm
@@ -87,10 +88,9 @@ def _check_limits(tol: Values, bracket: Any) -> tuple[Any, Any, Any]:
     tolerance = checks.as_real("tol", tol)
     low, high = checks.as_real("bracket", low), checks.as_real("bracket", high)
     checks.require_if_concrete("tol", tolerance, lambda x: x > 0, "positive")
-    for end in (low, high):
-        checks.require_if_concrete(
-            "bracket", end, lambda x: (x >= 0) & (x < np.inf), "finite and ≥ 0"
-        )
+    rule = "finite and ≥ 0"
+    for end in low, high:
+        checks.require_if_concrete("bracket", end, lambda x: (x >= 0) & (x < np.inf), rule)
     _common_shape(tolerance.shape, low.shape, high.shape)
     if not (checks.is_traced(low) or checks.is_traced(high)):
         known = np.asarray(high, np.float64)
@@ -143,14 +143,14 @@ def _search(error: Callable[[Array], Array], tol: Array, low: Array, high: Array
     def probe(x: Array) -> tuple[Array, Array]:
         inside = jnp.clip(x, low, high)
         used = error(inside) / target
-        # The function may be noisy or kinked. Given only a sign, the solver never trusts a step
-        # that it has not evaluated.
+        # The function may be noisy or kinked. With only the sign of the residual, the solver cannot
+        # extrapolate, and so stops only at a λ that it has evaluated. NaN counts as too large.
         side = jnp.where(jnp.abs(1 - used) <= noise(tol.dtype), 0, jnp.where(used < 1, 1, -1))
         side = jnp.where(x == inside, side, jnp.where(x > high, 1, -1))
         return side.astype(tol.dtype), jnp.log(x / inside) - jnp.log(used)
 
     known = jnp.where(at_high >= target, high, -1)
     known = jnp.where(at_low <= tol, jnp.where(low == 0, 0, known), known)
-    has_root = (at_high <= tol) & ((at_low >= target) | ((low == 0) & ~jnp.isnan(at_low)))
+    has_root = (at_high <= tol) & ((at_low >= target) | (low == 0))
     valid = (tol > 0) & (low >= 0) & (low <= high) & (high < jnp.inf)
     return Search(probe, high, jnp.where(has_root & valid, known, jnp.nan))

@@ -69,6 +69,28 @@ def test_steps_and_kinks_are_solved_on_the_safe_side(log_tol, low, high, kind):
         assert error >= tol * (1 - 1e-4) or not before <= tol * (1 - 1e-4)
 
 
+def soft_dtw(inv_temp, costs):
+    above = [0.0] + [INF] * costs.shape[1]
+    for row in costs:
+        cells = [INF]
+        for j, cost in enumerate(row):
+            options = jnp.stack([above[j], above[j + 1], cells[j]])
+            cells.append(cost + jsm.softmin(options, inv_temp, normalize=False))
+        above = cells
+    return above[-1]
+
+
+def test_a_bracket_may_start_where_the_error_is_infinite_or_nan(dtype):
+    costs, paths = dtype([[0, 0.25], [0.5, 1]]), dtype([1, 1.25, 1.5])
+    root = jsm.custom_threshold(lambda x: 1 - soft_dtw(x, costs), 0.1, (0, 100))
+    assert_allclose(np.log(np.exp(-root * (paths - 1)).sum()) / root, 0.1, 1e-4)
+
+    def singular(at_zero):
+        return jsm.custom_threshold(lambda x: jnp.where(x > 0, 1 / x, at_zero), 0.5, (0, 9))
+
+    assert_allclose(singular(dtype([INF, NAN])), 2, 1e-4)
+
+
 def test_no_evaluation_lies_outside_the_bracket():
     seen = []
 
