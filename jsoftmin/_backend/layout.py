@@ -77,8 +77,8 @@ class Layout:
         return jnp.where(u > -0.4, u * series, jnp.exp(u) - 1)
 
     def first_attempt(self, quick: Callable[[], Array], careful: Callable[[], Array]) -> Array:
-        """Either form of a value, in a pass whose failures an `only_if` will compute carefully."""
-        return careful()  # Both passes always run here, so they may as well share it.
+        """Chooses by how a first pass runs, whose failures an `only_if` computes again."""
+        return careful()  # Both passes always run here, so they may as well share their terms.
 
     def only_if(
         self,

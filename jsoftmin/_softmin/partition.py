@@ -136,22 +136,30 @@ def _finish(
         result = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), with_error(tile, error))
         if not tile.candidates.allows_overflow:
             return result
-        limit = tile.only_if(
-            tile.has_overflowed(), functools.partial(_overflowed, normalize), inv_temp
-        )
+        limit = _overflowed(tile, inv_temp, log_ratio, normalize)
         return jax.tree.map(functools.partial(jnp.where, tile.has_overflowed()), limit, result)
 
     found = inv_temp, log_ratio, is_ordinary
     return tile.only_if(~is_ordinary, careful, *found, otherwise=plain, has_temporaries=False)
 
 
-def _overflowed(normalize: bool, tile: Tile, inv_temp: Array) -> Relaxation:
+def _overflowed(tile: Tile, inv_temp: Array, log_ratio: Array, normalize: bool) -> Relaxation:
     """The limit where the best cost is −inf: only the candidates of that cost have a term."""
-    costs = tile.candidates.costs
-    ties = tile.sum(jnp.where(jnp.isnan(costs), jnp.nan, (costs == tile.best).astype(tile.dtype)))
-    error = over_inv_temp(jnp.log(tile.total / ties if normalize else ties), inv_temp)
-    invalid = jnp.isnan(ties) | ~(inv_temp >= 0)
-    best, error = (jnp.where(invalid, jnp.nan, x) for x in (tile.best, error))
+
+    def from_ties(tile: Tile) -> Array:
+        costs = tile.candidates.costs
+        is_tied = (costs == tile.best).astype(tile.dtype)
+        ties = tile.sum(jnp.where(jnp.isnan(costs), jnp.nan, is_tied))
+        return jnp.log(tile.total / ties if normalize else ties)
+
+    # A careful first pass has found it already. A quick one has met inf − inf.
+    nats = tile.layout.first_attempt(
+        lambda: tile.only_if(tile.has_overflowed(), from_ties), lambda: log_ratio
+    )
+    invalid = jnp.isnan(nats) | ~(inv_temp >= 0)
+    best, error = (
+        jnp.where(invalid, jnp.nan, x) for x in (tile.best, over_inv_temp(nats, inv_temp))
+    )
     return Relaxation(best, error, best)
 
 

@@ -17,6 +17,7 @@ def core(x):
     return (
         [f(x, 3.0) for f in (jsm.softmin, jsm.gibbs_weights, jsm.log_gibbs_weights)],
         jsm.mellowmax(x, 3.0, normalize=False),
+        [f(jnp.where(x < 0.02, -jnp.inf, x), 3.0) for f in (jsm.relaxation_error, jsm.gibbs_weights)],
         jsm.relaxation_error(x, 3.0, weights=x, where=x < 0.9),
         jsm.threshold(x, rtol=0.2),
         jsm.calibrate(x, 0.1, confidence=0.8).inv_temp,
@@ -24,7 +25,7 @@ def core(x):
 
 
 def criteria(x):
-    solved = [jsm.threshold(x, 0.5, criterion=name) for name in ("regret", "kl", "ess")]
+    solved = [jsm.threshold(x, 0.5, criterion=name) for name in ("regret", "kl", "ess", "entropy")]
     return solved, jsm.threshold(x, 0.1, normalize=False)
 
 
@@ -37,6 +38,7 @@ def rules(x):
         jsm.coverage(x, 9.0, 0.1),
         jsm.certified_tol(x, 9.0),
         jsm.calibrate_risk(x, 0.1),
+        jsm.conformal_quantile(x, 0.2, episode_axis=0, confidence=0.9),
         jsm.calibrate_scaled(x, 0.1, scale=1 + first).factor,
         jsm.diagnose(x, 9.0, 0.1).error_q90,
         jsm.custom_threshold(lambda t, gap: gap / t, 0.1, (1e-3, 1e3), 1 + first),
