@@ -197,7 +197,8 @@ class PartialCalibration:
                 )
             if self._sources & other._sources:
                 raise ValueError("These results share instances, which merging would count twice.")
-            self._take(other._parts, other._width, other._varies)
+            if other._parts:
+                self._take(other._parts, other._width, other._varies)
             self._sources |= other._sources
 
     def finish(
@@ -285,7 +286,7 @@ class PartialCalibration:
         size = self._size + sum(len(part.thresholds) for part in parts)
         check_count(size)
         self._parts += parts
-        self._size, self._width, self._varies = size, self._width or width, self._varies or varies
+        self._size, self._width, self._varies = size, width, self._varies or varies
 
     def _check_like(self, part: Kept, length: int) -> None:
         """Refuses a batch that does not go with the earlier ones."""
