@@ -10,6 +10,8 @@ import jax
 import numpy as np
 import pytest
 
+from jsoftmin._backend import cpu, schedule, tiling
+
 jax.config.update("jax_num_cpu_devices", 2)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
@@ -56,7 +58,9 @@ def _forget_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 15_000:
         jax.clear_caches()
+        gc.unfreeze()
         gc.collect()
+    gc.freeze()  # Later collections need not walk through JAX's caches.
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
@@ -80,3 +84,17 @@ def run(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Tiles, and the sizes at which rows are skipped or solved apart, 16 times smaller.
+
+    Compiled programs outlive it, so give it shapes that no other test has.
+    """
+    for module, name in [
+        (tiling, "TILE_ELEMENTS"),
+        (cpu, "_STRAGGLERS_FROM_ROWS"),
+        (schedule, "_SKIP_FROM_ELEMENTS"),
+    ]:
+        monkeypatch.setattr(module, name, getattr(module, name) // 16)

@@ -14,9 +14,9 @@ def exact(x):
 
 class Instance:
     def __init__(self, costs, weights=None, normalize=True):
-        self.pairs = list(
-            zip(costs, np.ones(len(costs)) if weights is None else weights, strict=True)
-        )
+        weights = np.ones(len(costs)) if weights is None else weights
+        # Python's floats hash much faster than NumPy's.
+        self.pairs = list(zip(*(np.asarray(x).tolist() for x in (costs, weights)), strict=True))
         counts = Counter(self.pairs)  # Equal candidates are summed once.
         self.normalize = normalize
         self.total = mp.fsum(n * exact(w) for (_, w), n in counts.items()) if normalize else 1

@@ -43,6 +43,7 @@ def rules(costs, tol, grid=GRID, groups=GROUPS, **options):
 jitted = jax.jit(rules, static_argnames=("axis", "maximize"))
 
 
+@pytest.mark.slow_except("float32")
 def test_each_rule_against_its_definition(rng, dtype):
     costs = geometries.mixed(rng, SIZE, N, dtype)
     grid = rng.permutation(GRID)
@@ -135,6 +136,7 @@ def test_the_worst_case_reads_only_a_shared_prior():
     assert baselines.worst_case(costs, 0.5, weights=[[1, 2, 3], [3, 2, 1]]) == INF
 
 
+@pytest.mark.slow
 def test_implicit_derivatives_match_differences(rng, float64):
     def f(costs, tol):
         got = rules(costs, tol)

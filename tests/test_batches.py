@@ -71,6 +71,7 @@ def test_cuts_and_the_order_of_merging_do_not_matter(cuts, percent, random):
     assert_allclose(result.inv_temp, expected, 1e-4, 1e-3)
 
 
+@pytest.mark.slow_except("criterion", "weights")
 @pytest.mark.parametrize(
     "options",
     [
@@ -341,6 +342,7 @@ def test_compiles_are_bounded(rng):
     assert len({_blocks._block_rows(int(1.1**i), 7) for i in range(220)}) == 4
 
 
+@pytest.mark.slow
 def test_counts_are_exact_past_2_to_the_24_in_few_bytes():
     # Rows of no spread cost the solver nothing, and the few others decide the answer.
     flat, few = 2**24 + 1, COSTS[:20, :2] * 0.1 + np.float32([0, 0.3])

@@ -65,6 +65,7 @@ def expected(costs, inv_temp, epsilon, weights=None):
     return {name: float(value) for name, value in values.items()}
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.optimized
 def test_each_formula_is_accurate_and_brackets_the_error(rng, dtype):
     rtol, atol = (2e-5, 1e-30) if dtype is np.float32 else (1e-12, 1e-100)

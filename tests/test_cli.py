@@ -165,7 +165,8 @@ def test_too_many_instances_are_refused_from_the_headers(refusal, tmp_path):
 def test_the_command_imports_only_what_it_needs():
     code = "import sys, jsoftmin._cli; print(*sys.modules)"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
-    assert not {b"jsoftmin.experiments", b"tabulate", b"optax"} & set(output.split())
+    heavy = {b"jsoftmin.experiments", b"matplotlib", b"optax", b"tabulate", b"tqdm"}
+    assert not heavy & set(output.split())
 
 
 def test_the_text_report_owns_up_to_a_fallback(tmp_path, capsys):

@@ -3,7 +3,6 @@ import csv
 import io
 import json
 import os
-import subprocess
 import sys
 from unittest import mock
 
@@ -227,11 +226,6 @@ def test_a_read_only_directory_gets_one_line(refusal, tmp_path):
     # File modes would not stop the superuser.
     with mock.patch("tempfile.TemporaryFile", side_effect=OSError(30, "Read-only file system")):
         assert "Read-only" in refusal("--out", tmp_path)
-
-
-def test_the_command_line_loads_nothing_heavy():
-    code = "import sys, jsoftmin._cli; print({'matplotlib', 'tabulate', 'tqdm'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 @pytest.mark.parametrize(

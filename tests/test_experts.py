@@ -71,6 +71,7 @@ def test_no_two_kinds_of_rule_can_share_a_compiled_program():
     assert [trees.count(tree) for tree in trees] == [1] * len(kinds)
 
 
+@pytest.mark.slow_except("float32", "float64-log")
 @pytest.mark.parametrize("kind", RULES)
 def test_a_sequence_follows_the_definition(kind, dtype, rng):
     data, rule = game(kind, rng, dtype), RULES[kind](weights=dtype(8 * PRIOR))
@@ -90,6 +91,7 @@ def test_a_sequence_follows_the_definition(kind, dtype, rng):
     assert {x.dtype for x in jax.tree.leaves((history, state[1:]))} == {np.dtype(dtype)}
 
 
+@pytest.mark.slow_except("squared")
 @pytest.mark.parametrize("kind", ["any", "squared", "log"])
 def test_rounds_and_sequences_continue_each_other(kind, rng):
     first, second, rule = game(kind, rng), game(kind, rng), RULES[kind](weights=PRIOR)
@@ -107,6 +109,7 @@ def test_rounds_and_sequences_continue_each_other(kind, rng):
     assert state.num_rounds == 2 * T
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_a_million_float32_rounds_lose_no_accuracy(rng):
     # The same losses in another order keep the race close, so the weights show every error.
@@ -310,6 +313,7 @@ def test_sampling_follows_the_weights():
     assert_allclose(np.bincount(draws[1:], minlength=N) / 3999, expected / expected.sum(), 0.06)
 
 
+@pytest.mark.slow_except("run")
 @pytest.mark.parametrize("form", ["run", "scan"])
 def test_derivatives_match_differences(form, float64, rng):
     inputs, outcomes = game("squared", rng, np.float64)

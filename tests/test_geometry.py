@@ -80,6 +80,7 @@ def assert_accurate(costs, inv_temp, weights, dtype):
             assert_allclose(got[name][i], value, rtol, floor, err_msg=f"{name}, λ = {inv_temp}")
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.optimized
 def test_accuracy_from_tiny_to_huge_inv_temp(rng, dtype):
     for weights, offset in itertools.product(priors(rng, dtype), (0, 1e4)):
@@ -88,6 +89,7 @@ def test_accuracy_from_tiny_to_huge_inv_temp(rng, dtype):
             assert_accurate(costs, dtype(inv_temp), weights, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_accuracy_on_long_rows(rng):
     costs, inv_temps = geometries.rows(rng, 700, np.float32), np.float32([1e-6, 25] * 3)

@@ -66,6 +66,7 @@ def assert_same(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
 
 
+@pytest.mark.slow_except("float32")
 def test_many_near_to_isolated_shift(dtype):
     def draw(seed, size, mixture):
         return np.asarray(experiments.experiment2(jax.random.key(seed), 4000, mixture).costs)[:size]
@@ -432,6 +433,8 @@ def test_drift_either_way_is_detected(factor, rng):
     assert state.alarm.mean() > 0.95
 
 
+@pytest.mark.optimized
+@pytest.mark.slow
 def test_power_after_a_million_calm_instances(rng):
     start = online.martingale(1.0, memory=64).init(jax.random.key(0))
     state, _ = watch(start, rng.uniform(1, 2, (1000, 1000)).astype(np.float32))

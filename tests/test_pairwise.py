@@ -105,6 +105,7 @@ def test_pytrees_and_bad_rows(rng):
     assert np.flatnonzero(np.isnan(found)).tolist() == [3]
 
 
+@pytest.mark.slow
 def test_second_derivatives_in_every_argument(float64, rng):
     def lazy(x, y, inv_temp, weights, scale):
         return jsm.pairwise_softmin(
@@ -206,6 +207,7 @@ def test_half_precision_gradients_are_summed_in_float32():
     assert_allclose(by_y.astype(float), 4000 / M, 0.02)
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.optimized
 def test_thresholds_are_on_the_safe_side(dtype, rng):
     x, y = (np.round(64 * a) for a in clouds(rng, dtype))
@@ -273,6 +275,7 @@ def test_another_criterion_pooled_over_a_mapped_axis(rng):
     assert_allclose(np.sort(sizes)[-19], 0.8, 1e-4)
 
 
+@pytest.mark.slow_except("Explicit")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
 def test_sharded_rows_stay_put(kind, rng):
     axis_type = getattr(jax.sharding.AxisType, kind, jax.sharding.AxisType.Auto)
@@ -301,6 +304,7 @@ def test_sharded_rows_stay_put(kind, rng):
     assert re.search(r'"known_trip_count":\{"n":"3"\}', text), "each device loops over its 11 rows"
 
 
+@pytest.mark.slow
 def test_full_size_memory_and_export():
     def loss(x, y):
         return jsm.pairwise_softmin(squared, x, y, 30.0).mean()

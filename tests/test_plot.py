@@ -77,6 +77,7 @@ def test_no_line_for_an_infinite_worst_case(ax):
     assert np.sort(THRESHOLDS)[RANK - 1] < ax.get_xlim()[1] < np.inf
 
 
+@pytest.mark.slow_except("float32")
 def test_error_curve(ax, dtype):
     values, weights, points = COSTS[0].astype(dtype), [1, 2, 3, 4, 5], np.geomspace(0.1, 99, 9)
     assert plot.error_curve(-values, points, tol=TOL, weights=weights, maximize=True, ax=ax) is ax
@@ -165,6 +166,7 @@ def test_bad_arguments_open_no_figure(windowless, call, message):
     assert not pyplot.get_fignums()
 
 
+@pytest.mark.slow
 def test_the_documented_figure(windowless, tmp_path, monkeypatch):
     docs = Path(__file__).parents[1] / "docs"
     blocks = re.findall(r"```python\n(.*?)```", (docs / "reproduction.md").read_text("utf-8"), re.S)

@@ -132,6 +132,7 @@ def test_an_unconverged_solve_says_so_and_can_be_resumed():
     assert warm.num_steps < cold.num_steps / 10
 
 
+@pytest.mark.slow_except("float32")
 def test_the_policys_own_occupancy_would_certify_a_falsehood(dtype):
     """The start leads to A, whose soft value hides its free action, or to the mediocre B."""
     arguments = {
@@ -167,6 +168,7 @@ def gymnasium_oracle(table, discount, where):
     return Exact(costs, chance, discount, where=where)
 
 
+@pytest.mark.slow_except("CliffWalking")
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -209,6 +211,7 @@ def test_dense_rewards_mirror_sparse_costs_at_full_precision():
     assert all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.slow_except("float32")
 def test_derivatives_match_differences_of_the_oracle(dtype, rng):
     fixed = problem(1, dtype)
     fixed["weights"] += dtype(0.1)
@@ -234,6 +237,7 @@ def test_derivatives_match_differences_of_the_oracle(dtype, rng):
     assert not np.asarray(gradient["costs"])[~fixed["where"]].any()
 
 
+@pytest.mark.slow
 def test_second_derivative(float64):
     arguments = problem(0, np.float64)
     mdp, exact = rl.make_mdp(**arguments), Exact(**arguments)

@@ -100,6 +100,7 @@ def total(f):
     return lambda x: sum(y.sum() for y in jax.tree.leaves(f(x)) if y.dtype.kind == "f")
 
 
+@pytest.mark.slow_except("core")
 @pytest.mark.parametrize("f", KERNELS)
 def test_values_and_gradients_export_for_accelerators(f):
     costs = jax.ShapeDtypeStruct((100_003, 50), np.float32)
@@ -115,6 +116,7 @@ def test_values_and_gradients_export_for_accelerators(f):
     assert all("precision = [HIGHEST, HIGHEST]" in dot for dot in dots)
 
 
+@pytest.mark.slow_except("core")
 @pytest.mark.parametrize("f", KERNELS)
 def test_that_schedule_gives_the_same_answers(f, rng):
     """An array on a mesh takes the accelerators' schedule, even on a CPU."""

@@ -12,6 +12,7 @@ from tests import geometries, oracle
 from tests.backend.functions import FUNCTIONS, assert_close, every_function, with_gradient
 
 
+@pytest.mark.slow_except("8192x20", "17x33001")
 @pytest.mark.optimized
 @pytest.mark.parametrize(
     "shape",
@@ -41,7 +42,7 @@ def test_tiles_cover_every_row(shape, rng):
     assert (errors[roots > 0] >= 0.1 * (1 - 1e-4)).all()
 
 
-@pytest.mark.optimized
+@pytest.mark.slow_except("900x33x20")
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [
@@ -88,6 +89,7 @@ def test_tiles_with_partly_shared_masks_and_priors(shape, rng):
     assert_allclose(jsm.softmin(costs, 5, weights=weights, where=where), expected, 1e-5)
 
 
+@pytest.mark.slow_except("softmin", "threshold")
 @every_function
 def test_vmap_scan_and_checkpoint(f, rng):
     costs, values = rng.random((3, 12, 5), np.float32), np.float32([0.05, 0.1, 0.2])
@@ -104,6 +106,7 @@ def test_vmap_scan_and_checkpoint(f, rng):
     assert_close(jax.vmap(g, (None, 0))(costs[0], values), looped((costs[0], t) for t in values))
 
 
+@pytest.mark.slow_except("softmin")
 @pytest.mark.parametrize("name", ["softmin", "threshold"])
 def test_second_derivatives_through_scan_and_vmap(name, rng):
     f, costs = FUNCTIONS[name], rng.random((2, 4), np.float32)
@@ -118,6 +121,7 @@ def test_an_empty_vmap():
     )
 
 
+@pytest.mark.slow_except("softmin")
 @pytest.mark.parametrize("name", ["softmin", "calibrate"])
 def test_vmap_over_large_input(name, rng):
     f, costs = FUNCTIONS[name], geometries.mixed(rng, 6000, 100).reshape(2, 3000, 100)
@@ -130,6 +134,7 @@ def test_vmap_over_large_input(name, rng):
     )
 
 
+@pytest.mark.slow_except("softmin")
 @every_function
 def test_export_for_every_platform(f, rng):
     costs, value = geometries.mixed(rng, 3000, 100), np.float32(0.1)
@@ -140,6 +145,7 @@ def test_export_for_every_platform(f, rng):
     assert_close(exported.call(costs, value), g(costs, value))
 
 
+@pytest.mark.slow_except("softmin", "calibrate")
 @every_function
 def test_export_with_a_symbolic_batch(f, rng):
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6"), np.float32)
@@ -148,6 +154,7 @@ def test_export_with_a_symbolic_batch(f, rng):
     assert_close(exported.call(costs), f(costs, 0.1))
 
 
+@pytest.mark.slow
 def test_without_jit(rng):
     costs = geometries.mixed(rng, 12, 5)
     with jax.disable_jit():
@@ -155,6 +162,7 @@ def test_without_jit(rng):
     assert_close(result, jsm.calibrate(costs, 0.1))
 
 
+@pytest.mark.slow_except("threshold")
 @every_function
 def test_strict_promotion_and_nan_checks(f, rng):
     costs, weights = jnp.asarray(geometries.mixed(rng, 3000, 100)), jnp.arange(100.0)
@@ -170,6 +178,7 @@ def test_strict_promotion_and_nan_checks(f, rng):
     assert_close(value, expected.sum())
 
 
+@pytest.mark.slow_except("softmin", "threshold")
 @every_function
 def test_float32_stays_float32_when_float64_is_on(f, float64, rng):
     value, (gradient, _) = with_gradient(f)(geometries.mixed(rng, 3000, 100), 0.1)

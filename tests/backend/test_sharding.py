@@ -41,6 +41,7 @@ def traffic(compiled):
     )
 
 
+@pytest.mark.slow_except("softmin", "calibrate-AxisType.Explicit")
 @every_function
 @every_mesh
 def test_sharded_instances(f, axis_type, rng):
@@ -53,6 +54,7 @@ def test_sharded_instances(f, axis_type, rng):
     assert all(kind == "all-reduce" and size < 32 for kind, size in traffic(compiled))
 
 
+@pytest.mark.slow_except("AxisType.Explicit")
 @every_mesh
 def test_a_sharded_candidate_axis(axis_type, rng):
     def operators(costs, weights, where):
@@ -70,6 +72,7 @@ def test_a_sharded_candidate_axis(axis_type, rng):
     assert all(kind == "all-reduce" and size < 100 for kind, size in traffic(compiled))
 
 
+@pytest.mark.slow_except("softmin", "threshold")
 @every_function
 def test_shard_map_treats_each_shard_alone(f, rng):
     mesh, costs = two_devices(), geometries.mixed(rng, 1200, 7)
@@ -100,6 +103,7 @@ def pooled(costs, labels, ratios, **pool):
     return (result, by_group, jsm.coverage(costs, result.inv_temp * 0.99, 0.1, **pool)), gradient
 
 
+@pytest.mark.slow_except("shard_map")
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_calibration_pools_the_shards_and_sends_only_counts(how, rng):
     mesh = two_devices(AxisType.Auto if how == "auto" else AxisType.Explicit)
@@ -147,6 +151,7 @@ def test_an_unknown_axis_name():
         jsm.calibrate([[0.0, 1.0]], 0.1, axis_name="x")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not socket.gethostbyname(socket.gethostname()).startswith("127."),
     reason="Gloo listens on the host's own address, which here is not loopback",

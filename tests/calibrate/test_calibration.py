@@ -31,6 +31,7 @@ def test_the_result_is_a_pytree_with_a_readable_repr():
     )
 
 
+@pytest.mark.slow_except("eager", "jit-8")
 @pytest.mark.parametrize("size", [0, 1, 8])
 def test_too_few_instances_give_the_worst_case(run, size, rng):
     def calibrate(costs, where):
@@ -42,6 +43,7 @@ def test_too_few_instances_give_the_worst_case(run, size, rng):
     assert 1 < result.inv_temp / (np.log(5) / 0.1) < 1 + 1e-4
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.optimized
 def test_the_worst_case_holds_for_any_costs(dtype):
     for length in (2, 3, 20, 1000):
@@ -73,6 +75,7 @@ def test_padding_changes_nothing(run, rng):
     assert_allclose(covered, np.mean(oracle.errors(costs, 3.0) <= 0.1), 1e-6)
 
 
+@pytest.mark.slow_except("30x4")
 @pytest.mark.parametrize("bad", [nan, -inf])
 @pytest.mark.parametrize("shape", [(5, 4), (30, 4), (20_000, 20)])
 def test_a_bad_instance_is_never_sorted_away(bad, shape, rng):
@@ -90,6 +93,7 @@ def test_a_traced_bad_tolerance_is_nan(rng):
     assert np.isnan(jax.jit(jsm.coverage)(rng.random((3, 4)), 1.0, 0.0))
 
 
+@pytest.mark.slow
 def test_derivatives_to_second_order(float64, rng):
     def inv_temp(costs, tol, weights):
         return jsm.calibrate(costs, tol, 0.3, weights=weights).inv_temp
@@ -98,6 +102,7 @@ def test_derivatives_to_second_order(float64, rng):
     check_grads(jax.jit(inv_temp), point, order=2, eps=1e-6)
 
 
+@pytest.mark.slow_except("40x5")
 @pytest.mark.parametrize("shape", [(40, 5), (15_000, 20)])
 @pytest.mark.parametrize("population", [geometries.mixed, geometries.isolated])
 def test_the_gradient_is_that_of_the_selected_threshold(population, shape, rng):
@@ -110,6 +115,7 @@ def test_the_gradient_is_that_of_the_selected_threshold(population, shape, rng):
     assert_allclose(d_costs[row], d_row, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_padded_batch_at_the_worst_case():
     costs = np.full((40_001, 7), inf, np.float32)
     costs[:21] = np.arange(7) > 0
@@ -131,6 +137,7 @@ def test_the_fallback_has_the_worst_cases_gradient():
     assert_allclose(d_tol, -np.log(3) / 0.25, 1e-4)
 
 
+@pytest.mark.slow_except("float32-True")
 @pytest.mark.parametrize("normalize", [True, False])
 def test_coverage_by_simulation(normalize, dtype, rng):
     trials, n = 20_000, 19
@@ -144,6 +151,7 @@ def test_coverage_by_simulation(normalize, dtype, rng):
     assert covered < 0.91 or (normalize and dtype is np.float32)  # Ties at the worst case.
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_rounding_does_not_cost_the_papers_benchmark_its_coverage(dtype):
     costs = np.asarray(experiments.experiment2(jax.random.key(1), 60_000).costs)

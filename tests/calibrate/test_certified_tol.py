@@ -15,6 +15,7 @@ from tests.calibrate.sampling import SIZE, N
 INF = np.inf
 
 
+@pytest.mark.slow_except("error", "ess")
 @pytest.mark.parametrize("name", sampling.CRITERIA)
 def test_it_is_the_value_of_conformal_rank_and_covers_no_more_than_it_must(rng, name):
     costs, _ = sampling.trials(rng, np.float32)
@@ -37,6 +38,7 @@ def test_it_undoes_calibration_and_isolated_minima_stay_covered(seed, tol, isola
     assert sampling.meets("error", costs, inv_temp, certified).sum() >= 18
 
 
+@pytest.mark.slow_except("float32")
 def test_the_guarantees_pass_through_and_padding_is_left_out(rng, dtype):
     costs = geometries.mixed(rng, SIZE, N, dtype)
     errors, labels = oracle.errors(costs, 3.0), np.arange(SIZE + 1) % 2
@@ -57,6 +59,7 @@ def test_the_guarantees_pass_through_and_padding_is_left_out(rng, dtype):
     assert_allclose(shifted, [np.sort(np.repeat(errors, weight[:-1]))[29], worst], rtol)
 
 
+@pytest.mark.slow_except("ess")
 @pytest.mark.parametrize(
     ("criterion", "shared", "unknown_prior", "unknown_inv_temp"),
     [

@@ -24,6 +24,7 @@ def expected(name, costs, inv_temp, tol, worst):
     )
 
 
+@pytest.mark.slow_except("float32")
 def test_every_field_with_padding_and_bad_input(rng, dtype):
     costs = geometries.mixed(rng, 200, N, dtype)
     values, layout = sampling.padded(costs)
@@ -41,6 +42,7 @@ def test_every_field_with_padding_and_bad_input(rng, dtype):
         assert np.isnan(bad[:-1]).all()
 
 
+@pytest.mark.slow_except("ess")
 @pytest.mark.parametrize("name", ["regret", "ess"])
 def test_other_criteria_with_a_temperature_for_each_instance(rng, name):
     costs, inv_temps = geometries.mixed(rng, 200, N), rng.uniform(1, 9, 200)

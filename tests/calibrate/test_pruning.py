@@ -45,13 +45,24 @@ def assert_order_statistic(costs, tol, alpha, label, **options):
     assert_allclose(result.inv_temp, expected, rounding, rounding / TOL, err_msg=label)
 
 
-@pytest.mark.parametrize("shape", [(700, 5), (70_001, 4), (14_003, 20), (301, 1000)])
-def test_awkward_populations(shape, dtype, rng):
+@pytest.mark.slow_except("float32-8801x4")
+@pytest.mark.parametrize("shape", [(700, 5), (8801, 4), (1801, 20), (41, 1000)])
+def test_awkward_populations(shape, dtype, rng, small_tiles):
+    check_populations(shape, dtype, rng)
+
+
+@pytest.mark.slow
+def test_awkward_populations_at_full_size(rng):
+    check_populations((14_003, 20), np.float32, rng)
+
+
+def check_populations(shape, dtype, rng):
     for name, costs in awkward_populations(rng, *shape, dtype):
         for alpha in (0.1, 0.5, 0.004, 0.999):
             assert_order_statistic(costs.astype(dtype), TOL, alpha, f"{name}, α={alpha}")
 
 
+@pytest.mark.slow_except("mask")
 @pytest.mark.parametrize("option", ["prior", "priors", "mask", "tols", "maximize", "unnormalized"])
 def test_every_option(option, rng):
     costs = mixed(rng, 9_000, 30).reshape(90, 100, 30)

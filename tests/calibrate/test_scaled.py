@@ -18,6 +18,7 @@ def deploy(costs, scale, **options):
     return jsm.calibrate_scaled(costs[:-1], scale=scale[:-1], **options).inv_temp(scale)
 
 
+@pytest.mark.slow_except("ess")
 @pytest.mark.parametrize(
     ("name", "tol"), [("unnormalized", TOL), ("regret", TOL), ("kl", 0.2), ("ess", 0.7)]
 )
@@ -31,6 +32,7 @@ def test_even_a_poor_scale_covers_and_no_more_than_it_must(rng, name, tol):
     assert 0.885 <= covered[:, -1].mean() <= 0.915
 
 
+@pytest.mark.slow_except("float32")
 def test_a_good_scale_lowers_the_temperature_needed_for_a_relative_tolerance(rng, dtype):
     costs, sizes = sampling.trials(rng, dtype)
     tol = 0.2 * sampling.values("error", costs, 0)
@@ -42,6 +44,7 @@ def test_a_good_scale_lowers_the_temperature_needed_for_a_relative_tolerance(rng
     assert np.median(inv_temps[0]) < 0.8 * np.median(inv_temps[1])
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 @given(st.integers(0, 2**16), st.sampled_from([0.5, 5.0, 85.0]), st.integers(0, SIZE))
 def test_rounding_is_safe_and_the_worst_case_caps(seed, width, n):
@@ -58,6 +61,7 @@ def test_rounding_is_safe_and_the_worst_case_caps(seed, width, n):
         assert_allclose(inv_temps, np.minimum(factor * scale, np.log(N) / TOL), 2e-5)
 
 
+@pytest.mark.slow_except("error")
 @pytest.mark.parametrize("name", ["error", "kl"])
 def test_a_ratio_that_overflows_or_underflows_stays_safe(rng, name):
     sizes = np.float32([1e-6, 1e6])[:, None, None]

@@ -22,6 +22,7 @@ TOLS = {
 every_criterion = pytest.mark.parametrize("criterion", TOLS)
 
 
+@pytest.mark.slow_except("float32-7")
 @pytest.mark.optimized
 @every_criterion
 @pytest.mark.parametrize(("length", "weighted"), [(2, False), (7, True), (3000, False)])
@@ -45,11 +46,12 @@ def test_the_root_is_on_the_safe_side(criterion, length, weighted, dtype, rng):
         assert round(float(covered) * len(costs)) == met, tol
 
 
+@pytest.mark.slow_except("ess")
 @pytest.mark.parametrize("criterion", ["regret", "ess"])
-def test_rows_solved_apart_agree_with_the_rest(criterion, rng):
+def test_rows_solved_apart_agree_with_the_rest(criterion, rng, small_tiles):
     costs, tol = (
-        geometries.mixed(rng, 70_000, 5),
-        rng.uniform(0.25, 0.6, 70_000) / (1 + 9 * (criterion == "regret")),
+        geometries.mixed(rng, 4400, 5),
+        rng.uniform(0.25, 0.6, 4400) / (1 + 9 * (criterion == "regret")),
     )
     halves = [jsm.threshold(costs[i::2], tol[i::2], criterion=criterion) for i in (0, 1)]
     roots = jsm.threshold(costs, tol, criterion=criterion)
@@ -57,6 +59,7 @@ def test_rows_solved_apart_agree_with_the_rest(criterion, rng):
     assert_allclose(roots, np.stack(halves, 1).ravel(), 1e-3, 1e-3)
 
 
+@pytest.mark.slow_except("ess")
 @every_criterion
 def test_derivatives_to_second_order(criterion, float64, rng):
     def root(costs, tol, weights):
@@ -72,6 +75,7 @@ def test_derivatives_to_second_order(criterion, float64, rng):
     check_grads(jax.jit(jax.grad(root, 1)), point, order=1, modes=["fwd"], eps=1e-6)
 
 
+@pytest.mark.slow_except("regret", "ess")
 @pytest.mark.parametrize(
     ("criterion", "tol", "expected"),
     [
@@ -89,6 +93,7 @@ def test_edges(criterion, tol, expected):
     assert np.isnan(jsm.coverage(costs, 1, tol, criterion=criterion))
 
 
+@pytest.mark.slow_except("ess")
 @pytest.mark.parametrize(("criterion", "tol"), [("kl", 0.5), ("ess", 0.5), ("entropy", 1.0)])
 def test_upper_limits_turn_the_rank_round(criterion, tol, rng):
     costs = geometries.mixed(rng, 30, 6)
@@ -129,6 +134,7 @@ def test_entropy_refuses_a_prior():
             f([0.0, 1.0], 0.5, criterion="entropy", weights=[1, 2])
 
 
+@pytest.mark.slow_except("error")
 @pytest.mark.parametrize("criterion", ["error", "regret"])
 def test_rtol_is_tol_times_the_spread(criterion, rng):
     costs = geometries.mixed(rng, 30, 6)
@@ -154,6 +160,7 @@ def test_rtol_with_no_spread():
     assert_array_equal(jax.grad(lambda x: jsm.threshold(x, rtol=0.1).sum())(costs), 0)
 
 
+@pytest.mark.slow
 def test_rtol_when_most_rows_are_never_solved(rng):
     costs = geometries.mixed(rng, 14_003, 20)
     costs[:700], costs[700:1000], costs[:700, 0] = inf, 1, 1

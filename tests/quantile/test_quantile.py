@@ -29,6 +29,7 @@ def weighted_quantile(scores, weights, test_weight, alpha):
     return min(enough, default=inf)
 
 
+@pytest.mark.optimized
 def test_the_confident_rank():
     assert [jsm.conformal_rank(n, 0.1, confidence=0.95) for n in (28, 29, 100, 800)] == [
         29,
@@ -46,6 +47,7 @@ def test_the_confident_rank():
                 assert sizes is large or excess.mean() < 0.01
 
 
+@pytest.mark.optimized
 def test_the_planner():
     assert jsm.required_instances(0.18) == 5
     assert jsm.required_instances(0.01, 0.99) == np.ceil(np.log(0.01) / np.log(0.99))
@@ -102,6 +104,7 @@ def test_weighted_groups_match_the_definition(num_groups, seed, alpha, whole):
     )
 
 
+@pytest.mark.slow_except("error", "ess")
 @pytest.mark.parametrize("criterion", GOALS)
 def test_each_group_is_calibrated_alone(criterion, rng):
     costs, groups = (
@@ -145,6 +148,7 @@ def simulate(rng, criterion, calibrate, trials=3000, n=40):
     return sign * inv_temp, lambda x: sign * roots(x)
 
 
+@pytest.mark.slow_except("error")
 @pytest.mark.parametrize("criterion", GOALS)
 def test_confidence_by_simulation(criterion, rng):
     chosen, scores = simulate(rng, criterion, lambda c, _, o: jsm.calibrate(c, confidence=0.9, **o))
@@ -154,6 +158,7 @@ def test_confidence_by_simulation(criterion, rng):
     assert held >= 0.9
 
 
+@pytest.mark.slow_except("kl")
 @pytest.mark.parametrize("criterion", ["regret", "kl"])
 def test_groups_under_covariate_shift_by_simulation(criterion, rng):
     # The test scale has density 2x, or 2(1 − x) where small scales are the hard ones.

@@ -131,6 +131,7 @@ def test_half_precision_and_an_empty_sample():
     assert jsm.smooth_quantile([], 0.1) == np.inf
 
 
+@pytest.mark.slow_except("explicit", "shard_map")
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "vmap"])
 def test_pools_over_devices(rng, how):
     scores = np.sort(np.round(rng.normal(size=SIZE), 1)).astype(np.float32).reshape(2, -1)

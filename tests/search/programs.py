@@ -16,7 +16,7 @@ OPERATORS = ["softmin", "mellowmax", "relaxation_error"]
 WEIGHTS = ["gibbs_weights", "log_gibbs_weights", "softmin_gradient"]
 GOALS = ["threshold", "calibrate", "coverage"]
 # A new criterion goes here, with its tolerances in `draw_input` and its formulas in `reference`.
-CRITERIA = ["error", "regret", "kl", "ess"]
+CRITERIA = ["error", "regret", "kl", "ess", "entropy"]
 MODES = [None, "jvp", "vjp"]
 KINDS = [
     (name, criterion, mode)
@@ -63,6 +63,7 @@ class Program:
 
         options = {} if name == "mellowmax" else {"maximize": pick(rng, False, True)}
         names = ["costs", *(x for x in ("where", "weights") if rng.random() < 0.5)]
+        names = [x for x in names if (x, criterion) != ("weights", "entropy")]
         if "weights" not in names and "gibbs" not in name:
             options["normalize"] = pick(rng, True, True, False)
         if name in GOALS:
@@ -299,7 +300,7 @@ def draw_input(rng, program, is_wild):
         spread(-2, 0.5) * unit, spread(-2, 0) * mean, spread(-9, 2) * unit, mean * near_one
     )
     tol = np.where(tol > 0, tol, unit)
-    if program.options.get("criterion") == "kl":
+    if program.options.get("criterion") in ("kl", "entropy"):
         tol = per_row(
             spread(-6, 2),
             spread(-2, 0.5),

@@ -101,6 +101,9 @@ class Rows:
             return self.error() if criterion == "error" else self.regret
         if criterion == "kl":
             return self.divergence()
+        if criterion == "entropy":
+            log_sum = np.log1p(total(self.terms * ~self.is_tied) + (total(self.is_tied) - 1))
+            return log_sum + np.where(self.regret > 0, self.inv_temp * self.regret, 0)
         return 1 / total(np.where(self.finite, self.p**2 / self.prior, 0))
 
     def variance(self):
@@ -122,6 +125,8 @@ class Rows:
         if criterion == "kl":
             by_weight = moment.times(-rate).plus(p.times(-1)).plus(Sum.of(self.prior))
             return Slopes(moment.times(rate**2), by_weight, variance.times(rate))
+        if criterion == "entropy":  # Under a uniform prior it is log N − KL.
+            return Slopes(*(x.times(-1) for x in self.slopes("kl")))
         if criterion == "ess":
             twice, size = self.at(2 * rate), self.measure("ess")
             by_cost = Sum.of(self.p, -twice.p).plus(Sum(0, self.p_size)).times(-2 * rate)

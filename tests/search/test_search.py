@@ -21,6 +21,7 @@ from tests.search.programs import CRITERIA, GOALS, KINDS, OPERATORS, WEIGHTS, Pr
 from tests.search.reference import Long, Rows, Slopes, Sum, total
 
 SEEDS = range(*map(int, os.environ.get("JSOFTMIN_SEEDS", "0:1").split(":")))
+UPPER_LIMITS, FLOORS = ["kl", "ess", "entropy"], ["ess", "entropy"]
 ACCURACY = {
     np.float32: {"error": 1e-5, "weights": 2e-5, "slope": 1e-4, "window": 1e-4},
     np.float64: {"error": 1e-13, "weights": 1e-11, "slope": 1e-11, "window": 1e-12},
@@ -74,9 +75,11 @@ def search(name, criterion, mode, seed, sizes):
         Trial(program, run, rng, is_wild=i % 2 == 1).check()
 
 
-def test_the_reference_agrees_with_mpmath(rng):
+@pytest.mark.parametrize("criterion", CRITERIA[1:])
+def test_the_reference_agrees_with_mpmath(criterion, rng):
     costs, weights = rng.normal(size=(12, 5)), 10 ** rng.uniform(-9, 0, (12, 5))
     costs[::3, 1], weights[::4, 2], costs[::2, 3] = inf, 0, costs[::2, 0]
+    weights = (weights > 0) * 1.0 if criterion == "entropy" else weights
     inv_temp = np.logspace(-8, 2, 12)
     rows = Rows(costs, weights, inv_temp[:, None], np.finfo(float))
     pairs = list(zip(map(Instance, costs, weights), inv_temp, strict=True))
@@ -84,7 +87,7 @@ def test_the_reference_agrees_with_mpmath(rng):
         (rows.error(), Instance.error),
         (rows.p, Instance.gibbs),
         (rows.slopes("error").parameter.value, Instance.slope),
-        *((rows.measure(c), lambda *x, c=c: measure(c, *x)) for c in CRITERIA[1:]),
+        (rows.measure(criterion), lambda *x: measure(criterion, *x)),
     ]:
         assert_allclose(np.float64(found.squeeze()), floats([f(*x) for x in pairs]), 1e-12)
 
@@ -301,7 +304,7 @@ class Trial:
         value = np.where(value < self.info.tiny, 0, value)
         used = (
             self.tol / value
-            if self.criterion == "ess"
+            if self.criterion in FLOORS
             else np.where(value == 0, 0, value / self.tol)
         )
         doubt = 100 * np.finfo(Long).eps
@@ -312,10 +315,14 @@ class Trial:
             doubt += total(self.rows.p * self.rows.excess * lost) / self.tol
         return used, np.nan_to_num(doubt)
 
+    def is_safe(self, used, doubt):
+        """An upper limit that no λ meets has the threshold 0."""
+        return (used <= 1 + doubt) | ((self.rows.inv_temp == 0) & (self.criterion in UPPER_LIMITS))
+
     def is_loose(self, used):
         """Whether λ is needlessly far to the safe side, in a range where that can be helped."""
         rows = self.rows
-        is_free = rows.inv_temp == (inf if self.criterion in ("kl", "ess") else 0)
+        is_free = rows.inv_temp == (inf if self.criterion in UPPER_LIMITS else 0)
         is_free |= (self.tol == 0) | (self.tol > self.info.max / 8)
         is_free |= rows.inv_temp < 4 * self.info.tiny
         if self.criterion == "regret":
@@ -327,7 +334,7 @@ class Trial:
     def check_threshold(self):
         rows, (used, doubt) = self.rows, self.used()
         holds = np.where(
-            rows.is_empty, rows.inv_temp == 0, (used <= 1 + doubt) & ~self.is_loose(used)
+            rows.is_empty, rows.inv_temp == 0, self.is_safe(used, doubt) & ~self.is_loose(used)
         )
         holds = np.where(self.is_bad, np.isnan(rows.inv_temp), holds)
         self.require("The threshold", self.everywhere(holds), used=self.everywhere(used))
@@ -369,7 +376,9 @@ class Trial:
         counted, (used, doubt) = ~self.rows.is_empty, self.used()
         n = self.pooled(counted)
         rank = -(-9 * (n + 1) // 10)
-        met, loose = (self.pooled(counted & x) for x in (used <= 1 + doubt, self.is_loose(used)))
+        met, loose = (
+            self.pooled(counted & x) for x in (self.is_safe(used, doubt), self.is_loose(used))
+        )
         holds = np.where(rank > n, met == n, (met >= rank) & (loose < rank))
         holds = np.where(self.pooled(self.is_bad) > 0, np.isnan(self.result), holds)
         self.require("The calibration", holds, met=met, loose=loose, rank=rank, found=self.result)

@@ -43,6 +43,7 @@ def test_the_safe_side_with_the_largest_tolerance():
     assert Instance([0, inf]).error(root) <= exact(LARGEST / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.parametrize(("decades", "outlier"), [((-280, -200), 2), ((-3, -1), 1e300)])
 def test_the_safe_side_of_a_regret_far_below_its_mean(decades, outlier, float64, rng):
@@ -56,6 +57,7 @@ def test_the_safe_side_of_a_regret_far_below_its_mean(decades, outlier, float64,
     assert_allclose(np.float64(used), 1, 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.parametrize("penalty", [1e20, 1e30, 1e35, 1e37, LARGEST])
 def test_regret_beside_a_huge_penalty(penalty):

@@ -54,7 +54,7 @@ def check(ours, oracle, points, dtype, loosen=1):
                 )
 
 
-@pytest.mark.optimized
+@pytest.mark.slow_except("float32-softmin", "float64-weight")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_derivatives_in_costs_parameter_and_weights(name, dtype):
     ours, oracle = FUNCTIONS[name]
@@ -72,6 +72,7 @@ def test_derivatives_in_costs_parameter_and_weights(name, dtype):
     )
 
 
+@pytest.mark.slow_except("False-error")
 @pytest.mark.parametrize("name", ["softmin", "error", "threshold"])
 @pytest.mark.parametrize("normalize", [True, False])
 def test_derivatives_with_maximize_a_mask_and_an_infinite_cost(name, normalize, float64):
@@ -91,6 +92,7 @@ def test_derivatives_with_maximize_a_mask_and_an_infinite_cost(name, normalize, 
     )
 
 
+@pytest.mark.slow_except("softmin", "weight")
 @pytest.mark.parametrize("name", ["softmin", "error", "weight", "log_weight"])
 def test_no_derivative_is_nan_at_any_extreme(name):
     def f(x):
@@ -104,6 +106,7 @@ def test_no_derivative_is_nan_at_any_extreme(name):
                 assert result[3] == result[7] == 0
 
 
+@pytest.mark.slow_except("softmin")
 @pytest.mark.parametrize(("f", "parameter"), [(jsm.softmin, 1e3), (jsm.threshold, 1e-3)])
 def test_a_saturated_derivative_stays_finite_over_a_batch(f, parameter):
     costs = np.tile(np.float32([1, 2, 0]), (70_000, 1))

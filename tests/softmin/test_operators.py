@@ -18,6 +18,7 @@ def value_and_grads(costs, inv_temp, **options):
     return jax.value_and_grad(jsm.softmin, (0, 1))(costs, inv_temp, **options)
 
 
+@pytest.mark.slow_except("float32-25-uniform", "float32-3000-weighted", "float64-24-unnormalized")
 @pytest.mark.optimized
 @pytest.mark.parametrize("form", ["uniform", "weighted", "unnormalized"])
 @pytest.mark.parametrize("length", [1, 2, 24, 25, 3000, 50_000])
@@ -58,6 +59,7 @@ def test_accuracy_against_mpmath(length, form, dtype, rng):
             assert_allclose(gibbs, expected, weight_tol, weight_tol * 1e-7)
 
 
+@pytest.mark.slow_except("3x30000-True")
 @pytest.mark.optimized
 @pytest.mark.parametrize("shape", [(1, 5000), (1, 30_000), (3, 30_000), (1, 50_000), (400, 3000)])
 @pytest.mark.parametrize("shared", [True, False])
@@ -71,6 +73,7 @@ def test_long_sums_do_not_drift(shape, shared, rng):
         assert_allclose(jsm.relaxation_error(costs, inv_temp, weights=weights), expected, 4e-6)
 
 
+@pytest.mark.slow_except("300x1000")
 @pytest.mark.optimized
 @pytest.mark.parametrize("shape", [(100, 32), (4, 1000), (300, 1000)])
 def test_equal_terms_near_the_switch_to_log1p(shape):
@@ -79,6 +82,7 @@ def test_equal_terms_near_the_switch_to_log1p(shape):
     assert_allclose(jsm.relaxation_error(costs, 1.0), oracle.errors(costs, 1.0), 5e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_accuracy_with_fifty_thousand_distinct_costs(dtype, rng):
     costs = rng.normal(size=50_000).astype(dtype)
@@ -95,6 +99,7 @@ def test_small_inverse_temperature(run, inv_temp, value):
     assert_allclose(d_costs, 1 / 3, 3e-6)
 
 
+@pytest.mark.slow_except("jit-3-1.1", "jit-50x300-1.1")
 @pytest.mark.optimized
 @pytest.mark.parametrize("factor", [1.0, 1.1])
 @pytest.mark.parametrize("shape", [(3,), (3000, 3), (50, 300), (1, 6000), (3, 600_000)])
@@ -157,23 +162,24 @@ def test_the_limits_hold_at_the_ends_of_the_range(dtype):
     assert_allclose(jsm.softmin(dtype([0, 1]), 1, weights=dtype([info.max] * 2)), 0.379885, 5e-6)
 
 
+def everything(x, t, m, w):
+    options = {"where": m, "weights": w}
+    gradients = jax.grad(lambda x, t, w: jsm.softmin(x, t, where=m, weights=w), (0, 1, 2))
+    zeros = (
+        jsm.gibbs_weights(x, t, **options),
+        jsm.relaxation_error(x, t, **options),
+        jax.value_and_grad(jsm.threshold, (0, 1))(x, 0.1, **options),
+        gradients(x, t, w),
+    )
+    return jsm.softmin(x, t, **options), jsm.log_gibbs_weights(x, t, **options), zeros
+
+
 @pytest.mark.parametrize("inv_temp", [0.0, 1.0, inf])
 @pytest.mark.parametrize(
     ("costs", "where", "weights"),
     [([inf, inf], True, [1.0, 1]), ([1, nan], False, [1.0, 1]), ([1, inf], True, [0.0, 1])],
 )
 def test_an_empty_instance(run, costs, where, weights, inv_temp):
-    def everything(x, t, m, w):
-        options = {"where": m, "weights": w}
-        gradients = jax.grad(lambda x, t, w: jsm.softmin(x, t, where=m, weights=w), (0, 1, 2))
-        zeros = (
-            jsm.gibbs_weights(x, t, **options),
-            jsm.relaxation_error(x, t, **options),
-            jax.value_and_grad(jsm.threshold, (0, 1))(x, 0.1, **options),
-            gradients(x, t, w),
-        )
-        return jsm.softmin(x, t, **options), jsm.log_gibbs_weights(x, t, **options), zeros
-
     value, log_weights, zeros = run(everything, costs, inv_temp, where, weights)
     assert value == inf
     assert_array_equal(log_weights, -inf)
@@ -193,6 +199,7 @@ def test_a_zero_weight_keeps_its_one_sided_derivative(run):
         assert d_weights[2] < -1e30
 
 
+@pytest.mark.slow_except("6x3", "3000x5-softmin", "60x200-threshold")
 @pytest.mark.parametrize("operator", [*OPERATORS, jsm.threshold])
 @pytest.mark.parametrize("shape", [(6, 3), (3000, 5), (60, 200)])
 def test_bad_input_is_nan_for_its_instance_alone(operator, shape, rng):
@@ -221,6 +228,7 @@ def test_a_traced_bad_weight_is_nan_for_its_instance_alone(operator):
     assert np.isfinite(result[3]).all()
 
 
+@pytest.mark.slow_except("eager-bfloat16")
 @pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
 def test_half_precision_is_computed_in_float32(run, half, rng):
     assert run(jsm.softmin, jnp.zeros(70_000, half), 1.0) == 0
@@ -258,6 +266,7 @@ def test_log_weights_outlast_the_weights():
     assert_allclose(log_weights, [0, np.log(2) - 500, -inf, -inf], 1e-6)
 
 
+@pytest.mark.slow_except("0", "1-softmin")
 @pytest.mark.parametrize("operator", [*OPERATORS, jsm.threshold])
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_any_axis_with_a_prior_a_mask_and_a_value_for_each_instance(operator, axis, rng):
@@ -285,6 +294,7 @@ def test_an_empty_batch(operator):
     assert operator(np.ones((0, 5)), 1.0).size == 0
 
 
+@pytest.mark.slow_except("4x5")
 @pytest.mark.parametrize("operator", [*OPERATORS, jsm.threshold])
 @pytest.mark.parametrize("shape", [(4, 5), (50, 300)])
 def test_maximize_mirrors_every_sign(operator, shape, rng):

@@ -30,6 +30,7 @@ def path_costs(edges):
     return (edges[:, 0, None, :, :] + edges[:, 1, :, :, None]).reshape(len(edges), -1)
 
 
+@pytest.mark.slow_except("float32")
 def test_a_soft_shortest_path_against_all_its_paths_and_calibrated(rng, dtype):
     edges, tol = rng.random((4000, 2, 3, 3)).astype(dtype), 0.25
     roots = np.asarray(jsm.custom_threshold(path_error, tol, (0, 20), edges))

@@ -9,7 +9,10 @@ import jsoftmin as jsm
 from tests import geometries
 from tests.oracle import Instance, assert_safe
 
+root_and_gradients = jax.value_and_grad(jsm.threshold, (0, 1))
 
+
+@pytest.mark.slow_except("float32-7-uniform", "float32-1000-weighted", "float64-7-unnormalized")
 @pytest.mark.optimized
 @pytest.mark.parametrize("form", ["uniform", "weighted", "unnormalized"])
 @pytest.mark.parametrize("length", [1, 2, 7, 1000, 50_000])
@@ -76,11 +79,12 @@ def test_a_root_near_zero(run, float64):
     assert_allclose(run(jax.grad(jsm.threshold, 1), [0.0, 1], 0.5 - 1e-9), -8, 1e-6)
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.parametrize(
     ("costs", "tol"), [([0, 1], 0.5), ([7, 8, 9], 1), ([0, 0.2], 0.1), ([0, 1], 9), ([0, inf], inf)]
 )
 def test_a_tolerance_met_at_zero(run, costs, tol, dtype):
-    root, gradients = run(jax.value_and_grad(jsm.threshold, (0, 1)), dtype(costs), dtype(tol))
+    root, gradients = run(root_and_gradients, dtype(costs), dtype(tol))
     assert_array_equal([root, *gradients[0], gradients[1]], 0)
 
 
