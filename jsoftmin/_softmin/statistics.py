@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jsoftmin._base.autodiff import evaluated_by
+from jsoftmin._base.autodiff import divide, evaluated_by
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import Gibbs, relax
 
@@ -15,7 +15,8 @@ def regret(gibbs: Gibbs) -> Array:
     """G = Σ p·δ."""
     # Dividing last keeps the result exact at λ = 0 if the mean excess is a whole number.
     total = gibbs.tile.sum(jnp.exp(gibbs.exponent) * gibbs.tile.if_present(gibbs.excess, 0))
-    return jnp.where(total < jnp.inf, total / gibbs.result.partition, gibbs.expect(gibbs.excess))
+    mean = divide(total, gibbs.result.partition)
+    return jnp.where(total < jnp.inf, mean, gibbs.expect(gibbs.excess))
 
 
 def divergence(gibbs: Gibbs) -> Array:
@@ -32,7 +33,7 @@ def relative_sample_size(gibbs: Gibbs) -> Array:
     terms = jnp.exp(jnp.minimum(gibbs.exponent, math.log(gibbs.ceiling) / 2))
     mean = gibbs.tile.mean(terms)
     scale = jnp.where(mean == 0, 1, mean)
-    return mean / (scale + gibbs.tile.mean((terms - mean) ** 2) / scale)
+    return divide(mean, scale + divide(gibbs.tile.mean((terms - mean) ** 2), scale))
 
 
 def entropy(gibbs: Gibbs) -> Array:

@@ -325,6 +325,8 @@ class Trial:
         is_free = rows.inv_temp == (inf if self.criterion in UPPER_LIMITS else 0)
         is_free |= (self.tol == 0) | (self.tol > self.info.max / 8)
         is_free |= rows.inv_temp < 4 * self.info.tiny
+        if "rtol" in self.given:  # A spread that underflows counts as 0.
+            is_free |= self.flat.regret < self.info.tiny * self.program.length
         if self.criterion == "regret":
             is_free |= rows.inv_temp * self.tol < -33 * np.log(self.info.tiny) * self.info.tiny
         if not rows.normalize:
@@ -345,7 +347,7 @@ class Trial:
             return
         rows, flat, given = self.rows, self.flat, self.given
         by_costs, by_weights, by_rate = rows.slopes(self.criterion)
-        if self.criterion == "ess":  # The minimiser's derivative is minus the sum of the others.
+        if self.criterion in UPPER_LIMITS:  # The minimiser's is minus the sum of the others.
             rounding = self.info.eps * total(by_costs.size) / self.accuracy["slope"]
             by_costs = by_costs.plus(Sum(0, rows.is_tied * rounding))
         is_relative = self.tol < given.get("tol", inf)
@@ -362,6 +364,9 @@ class Trial:
         # The criterion's slope in λ holds 1/Λ², which may overflow on the way to a result of 0.
         if self.criterion != "error":
             self.is_bad |= (rows.inv_temp > 0) & (rows.inv_temp**2 < 1e6 * self.info.tiny)
+        if (self.criterion, self.program.mode) == ("regret", "vjp"):  # A limit in the manual.
+            on_the_way = np.exp(-rows.log_partition) / abs(by_rate.value)
+            self.is_bad |= ~is_flat & (on_the_way > self.info.max / 256)
         for name, slope in slopes.items():
             size = slope.size * by_rate.size / by_rate.value**2
             slopes[name] = Sum(

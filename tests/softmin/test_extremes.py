@@ -69,3 +69,14 @@ def test_regret_beside_a_huge_penalty(penalty):
     assert measure("regret", Instance(costs), root) <= 0.1
     assert root < 1e-18
     assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize(("criterion", "tol"), [("regret", 0.1), ("ess", 1e-10)])
+def test_a_tiny_prior_on_the_minimiser_leaves_the_gradient_finite(criterion, tol):
+    def solve(gap):
+        costs, weights = gap * np.float32([0, 1]), np.float32([1e-22, 1])
+        return jsm.threshold(costs, tol, weights=weights, criterion=criterion)
+
+    root, slope = jax.jit(jax.value_and_grad(solve))(1.0)
+    # The sample size depends on λ·gap alone. The regret is gap/(1 + 1e-22·exp(λ·gap)).
+    assert_allclose(slope, 1 / (1 - tol) - root if criterion == "regret" else -root, 1e-3)
