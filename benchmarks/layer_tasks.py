@@ -186,10 +186,10 @@ def barred_facilities(rng):
     return Task(data, _near(3.0, 0.5, (16, 2)), costs, 3000, 0.05)
 
 
-def contrastive(rng):
+def contrastive(rng, noise=0.7):
     """Each row's first view must pick its second view among those of the batch."""
     source = rng.normal(size=(ROWS, 4))
-    views = [source @ rng.normal(size=(4, 8)) + rng.normal(0, 0.7, (ROWS, 8)) for _ in range(2)]
+    views = [source @ rng.normal(size=(4, 8)) + rng.normal(0, noise, (ROWS, 8)) for _ in range(2)]
 
     def costs(params, rows):
         first, second = map(_predict, params, rows)
@@ -202,6 +202,17 @@ def contrastive(rng):
         return -jnp.diagonal(log_weights).mean()
 
     return Task(tuple(views), init, costs, 600, 0.01, weight_loss=cross_entropy, batch=32)
+
+
+def cosine_contrastive(rng):
+    """Cleaner views, and costs that the model cannot rescale."""
+
+    def costs(params, rows):
+        views = map(_predict, params, rows)
+        first, second = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in views)
+        return -first @ second.T
+
+    return contrastive(rng, 0.2)._replace(costs=costs)
 
 
 def routing(rng):
@@ -300,6 +311,7 @@ TUNING = [
     gaussian_mixture,
     barred_facilities,
     contrastive,
+    cosine_contrastive,
     routing,
 ]
 SET_ASIDE = [

@@ -1,152 +1,135 @@
-"""Which rtol trains best, and how noisy each gradient through the temperature is.
+"""How well the layer trains, beside temperatures that were tuned for each task.
 
-Run it as ``python -m benchmarks.layer_trials``. It needs scikit-learn.
+Run it as ``python -m benchmarks.layer_trials [TASK ...]``. It needs scikit-learn and Pillow.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import argparse
+import functools
+import itertools
+import json
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
-from sklearn.datasets import load_digits
 from tabulate import tabulate
 
+import jsoftmin as jsm
+from benchmarks.layer_tasks import SET_ASIDE, TUNING, Task
 from jsoftmin import layer
 
-RTOLS = [0.01, 0.03, 0.1, 0.2, 0.25, 0.3, 0.5]
-GRADIENT_TASKS = ["digits, lower half", "digits, k-means", "four branches", "blobs, k-means"]
-SEEDS, STEPS, BATCH, HIDDEN, TRAINING_ROWS = 6, 600, 64, 32, 1200
+SEEDS = 12
+# A tuned schedule starts and ends at these multiples of the best fixed λ.
+STARTS, ENDS = (1 / 64, 1 / 16, 1 / 4, 1), (2, 16, 128)
 
 
-class Task(NamedTuple):
-    """Each head predicts y from x. With no x, the heads are the centres of k-means."""
-
-    x: np.ndarray
-    y: np.ndarray
-    heads: int
-    rate: float
-    starts_on_data: bool = False
-
-    def init(self, key):
-        first, second, third = jax.random.split(key, 3)
-        inputs, outputs = self.x.shape[1], self.heads * self.y.shape[1]
-        on_data = jax.random.choice(third, self.y[:TRAINING_ROWS], (self.heads,), replace=False)
-        return (
-            jax.random.normal(first, (inputs, HIDDEN)) / max(inputs, 1) ** 0.5,
-            0.1 * jax.random.normal(second, (HIDDEN, outputs)) / HIDDEN**0.5,
-            on_data.ravel() if self.starts_on_data else 0.1 * jax.random.normal(third, (outputs,)),
-        )
-
-    def costs(self, params, rows):
-        x, y = jnp.asarray(self.x, "float32")[rows], jnp.asarray(self.y, "float32")[rows]
-        guesses = jnp.tanh(x @ params[0]) @ params[1] + params[2] if x.size else params[2]
-        return jnp.square(guesses.reshape(-1, self.heads, y.shape[1]) - y[:, None]).mean(-1)
-
-
-def tasks():
-    rng = np.random.default_rng(0)
-    digits = rng.permutation(load_digits().data) / 16
-    size, nothing = len(digits), np.zeros((len(digits), 0))
-    x = rng.uniform(-1, 1, (size, 2))
-    branches = np.sin(2 * x[:, :1]) + rng.choice([-2, 0, 1, 3], (size, 1)) * (1 + x[:, 1:] / 2)
-    blobs = rng.normal(0, 2, (16, 4))[rng.integers(16, size=size)] + rng.normal(4, 0.3, (size, 4))
-    return {
-        "digits, lower half": Task(digits[:, :32], digits[:, 32:], 8, 1e-2),
-        "digits, lower half, 2 heads": Task(digits[:, :32], digits[:, 32:], 2, 1e-2),
-        "digits, k-means": Task(nothing, digits, 16, 2e-2),
-        "digits, 40-means from data points": Task(nothing, digits, 40, 2e-2, True),
-        "four branches": Task(x, branches + rng.normal(0, 0.1, (size, 1)), 4, 3e-2),
-        "blobs, k-means": Task(nothing, blobs, 16, 1e-1),
-        "blobs, k-means from data points": Task(nothing, blobs, 16, 1e-1, True),
-        "blobs, 48-means from data points": Task(nothing, blobs, 48, 1e-1, True),
-    }
-
-
-def train(task: Task, reduce: Callable, state, seed, steps=STEPS):
-    """Adam on the mean of ``reduce(state, costs)``, which also returns the next state."""
-    optimizer = optax.adam(optax.cosine_decay_schedule(task.rate, STEPS))
-    start, order = jax.random.split(jax.random.key(seed))
+def trial(task: Task, reduce, inv_temp, state, seed):
+    """The held-out loss after Adam. ``reduce(state, costs)`` gives an output and the next state."""
+    data = jax.tree.map(lambda x: jnp.asarray(x, "float32"), task.data)
+    size = len(jax.tree.leaves(data)[0])
+    seen = size - size // 3 // task.batch * task.batch
+    optimizer = optax.adam(optax.cosine_decay_schedule(task.rate, task.steps))
 
     def loss(params, state, rows):
-        values, state = reduce(state, task.costs(params, rows))
-        return values.mean(), state
+        output, state = reduce(state, task.costs(params, rows))
+        return task.weight_loss(params, rows, output) if task.weight_loss else output.mean(), state
 
-    def step(carry, rows):
+    def step(carry, index):
         params, moments, state = carry
+        rows = jax.tree.map(lambda x: x[index], data)
         grads, state = jax.grad(loss, has_aux=True)(params, state, rows)
         updates, moments = optimizer.update(grads, moments)
         return (optax.apply_updates(params, updates), moments, state), None
 
-    params, batches = task.init(start), jax.random.randint(order, (steps, BATCH), 0, TRAINING_ROWS)
-    return jax.lax.scan(step, (params, optimizer.init(params), state), batches)[0][0]
+    start, order = jax.random.split(jax.random.key(seed))
+    params, batches = task.init(start), jax.random.randint(order, (task.steps, task.batch), 0, seen)
+    (params, _, state), _ = jax.lax.scan(step, (params, optimizer.init(params), state), batches)
 
+    def judge(index):
+        rows = jax.tree.map(lambda x: x[index], data)
+        costs = task.costs(params, rows)
+        if task.weight_loss:
+            return task.weight_loss(params, rows, jsm.log_gibbs_weights(costs, inv_temp(state)))
+        return costs.min(-1).mean() - task.reference
 
-def train_layer(task, seed, steps=STEPS, **options):
-    settings = layer.configure(**options)
-
-    def reduce(state, costs):
-        return layer.apply(settings, state, costs, training=True)
-
-    return train(task, reduce, layer.init(settings), seed, steps)
-
-
-def held_out_loss(task, params):
-    return task.costs(params, slice(TRAINING_ROWS, None)).min(-1).mean()
+    return jax.lax.map(judge, jnp.arange(seen, size).reshape(-1, task.batch)).mean()
 
 
 def over_seeds(function):
-    """The mean over the seeds, as a function of the other arguments."""
+    """The mean over the seeds, as a function of the other arguments; +inf if a run diverged."""
     jitted = jax.jit(function)
-    return lambda *arguments: np.mean([jitted(seed, *arguments) for seed in range(SEEDS)])
+
+    def mean(*arguments):
+        found = np.mean([jitted(seed, *arguments) for seed in range(SEEDS)])
+        return float(found) if np.isfinite(found) else np.inf
+
+    return mean
 
 
-def tolerance_row(task):
-    """The best head's held-out loss, as a multiple of that after training on the hard minimum."""
-    hard = over_seeds(
-        lambda seed: held_out_loss(task, train(task, lambda _, x: (x.min(-1), None), None, seed))
-    )()
-    soft = over_seeds(lambda seed, rtol: held_out_loss(task, train_layer(task, seed, rtol=rtol)))
-    return {str(rtol): soft(rtol) / hard for rtol in RTOLS}
+def tuned_losses(task):
+    """The hard minimum, the best fixed λ to a factor of √2, and the best geometric schedule."""
+    operator = jsm.log_gibbs_weights if task.weight_loss else jsm.softmin
+
+    @functools.cache
+    @over_seeds
+    def scheduled(seed, start, growth):
+        def reduce(inv_temp, costs):
+            return operator(costs, inv_temp), inv_temp * growth ** (1 / task.steps)
+
+        return trial(task, reduce, lambda inv_temp: inv_temp, jnp.float32(start), seed)
+
+    hard = None if task.weight_loss else scheduled(np.inf, 1.0)  # Hard weights have no gradient.
+    grid = [4.0**k / (hard or 1) for k in range(-3, 5)]
+    for factor in 2, 2**0.5, 1:
+        best = min(grid, key=lambda x: scheduled(x, 1.0))
+        grid = [best / factor, best, best * factor]
+    schedules = (scheduled(best * a, b / a) for a, b in itertools.product(STARTS, ENDS))
+    return {"fixed": scheduled(best, 1.0), "hard minimum": hard, "tuned schedule": min(schedules)}
 
 
-def gradient_row(task, batch=256, draws=256):
-    """Against "stop": the variance of a batch's gradient early in training, and the final loss."""
-    params = jax.jit(lambda: train_layer(task, 0, STEPS // 6))()
-    batches = jax.random.randint(jax.random.key(1), (draws, batch), 0, TRAINING_ROWS)
+def layer_losses(task):
+    @over_seeds
+    def trained(seed, settings):
+        reduce = functools.partial(layer.apply, settings, training=True)
+        inv_temp = functools.partial(layer.inv_temp, settings)
+        return trial(task, reduce, inv_temp, layer.init(settings), seed)
 
-    def gradients(gradient):
-        settings = layer.configure(gradient=gradient)
-
-        def loss(params, rows):
-            costs = task.costs(params, rows)
-            return layer.apply(settings, layer.init(settings), costs, training=True)[0].mean()
-
-        return np.array(jax.lax.map(lambda x: ravel_pytree(jax.grad(loss)(params, x))[0], batches))
-
-    variance = {x: gradients(x).var(0).sum() for x in ("stop", "implicit", "smooth")}
-    loss = {x: final_loss(task, x) for x in variance}
+    output = "log_weights" if task.weight_loss else "value"
     return {
-        f"{name}, {x}": found[x] / found["stop"]
-        for name, found in (("variance", variance), ("loss", loss))
-        for x in ("implicit", "smooth")
+        "no arguments": trained(layer.configure(output=output)),
+        "anneal_steps": trained(layer.configure(output=output, anneal_steps=task.steps)),
     }
 
 
-def final_loss(task, gradient):
-    return over_seeds(
-        lambda seed: held_out_loss(task, train_layer(task, seed, gradient=gradient))
-    )()
+def task_row(make, cache):
+    """Each loss as a multiple of the best fixed λ's."""
+    task, path = make(np.random.default_rng(0)), cache and cache / f"{make.__name__}.json"
+    tuned = json.loads(path.read_text()) if path and path.exists() else tuned_losses(task)
+    if path:
+        path.write_text(json.dumps(tuned))
+    fixed, losses = tuned.pop("fixed"), layer_losses(task)
+    ratios = {name: loss and loss / fixed for name, loss in (tuned | losses).items()}
+    return {"task": make.__name__.replace("_", " "), "steps": task.steps, **ratios}
+
+
+def summary_row(name, rows):
+    columns = {key: [row[key] for row in rows if row[key]] for key in list(rows[0])[2:]}
+    return {"task": name, **{key: np.exp(np.log(x).mean()) for key, x in columns.items() if x}}
 
 
 def main():
-    every = tasks()
-    tables = ("rtol", tolerance_row, every), ("gradient", gradient_row, GRADIENT_TASKS)
-    for title, row, names in tables:
-        rows = [{"task": name, **row(every[name])} for name in names]
-        print(f"\n### {title}\n\n{tabulate(rows, 'keys', 'github', floatfmt='.2f')}", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", help="names in benchmarks.layer_tasks; by default all")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the tuned baselines")
+    options, every = parser.parse_args(), []
+    for title, tasks in ("Used for tuning", TUNING), ("Set aside", SET_ASIDE):
+        chosen = [x for x in tasks if x.__name__ in options.tasks or not options.tasks]
+        if rows := [task_row(make, options.cache) for make in chosen]:
+            every += rows
+            table = [*rows, summary_row("geometric mean", rows)]
+            print(f"### {title}\n\n{tabulate(table, 'keys', 'github', '.2f')}\n", flush=True)
+    print(tabulate([summary_row("all tasks", every)], "keys", "github", ".2f"))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """The self-calibrating soft-min as a stateful Equinox layer."""
 
-from fractions import Fraction
 from typing import Any
 
 import jax
 from jax import Array
-from jax.typing import ArrayLike
 
 from jsoftmin import layer
 from jsoftmin._base.checks import Values
@@ -24,14 +22,11 @@ __all__ = ["SoftMin"]
 
 
 class SoftMin(eqx.nn.StatefulLayer):
-    """A soft-min that calibrates its temperature in training, and freezes it in inference.
+    """A soft-min that finds its own temperature in training, and freezes it in inference.
 
     Args:
-      rtol: As in `layer.configure`.
-      tol: As in `layer.configure`.
-      alpha: As in `layer.configure`.
       inference: Whether the temperature is frozen. `eqx.nn.inference_mode` sets it.
-      **options: The other arguments of `layer.configure`.
+      **options: The arguments of `layer.configure`, such as `anneal_steps` or `rtol`.
 
     Attributes:
       settings: The `layer.Settings`.
@@ -54,16 +49,8 @@ class SoftMin(eqx.nn.StatefulLayer):
     log_inv_temp: Array | None
     inference: bool
 
-    def __init__(
-        self,
-        *,
-        rtol: float | None = None,
-        tol: float | None = None,
-        alpha: float | Fraction = 0.1,
-        inference: bool = False,
-        **options: Any,
-    ) -> None:
-        self.settings = layer.configure(rtol=rtol, tol=tol, alpha=alpha, **options)
+    def __init__(self, *, inference: bool = False, **options: Any) -> None:
+        self.settings = layer.configure(**options)
         self.index = eqx.nn.StateIndex(layer.init(self.settings))
         self.log_inv_temp = layer.init_log_inv_temp(self.settings)
         self.inference = inference
@@ -73,73 +60,31 @@ class SoftMin(eqx.nn.StatefulLayer):
         costs: Values,
         state: eqx.nn.State,
         *,
-        weights: Values | None = None,
-        where: Values | None = None,
         key: Array | None = None,
         inference: bool | None = None,
+        **options: Any,
     ) -> tuple[Array, eqx.nn.State]:
         """`layer.apply`. `inference` overrides the mode for this call, and `key` is ignored."""
         frozen = self.inference if inference is None else inference
-        output, new = layer.apply(
-            self.settings,
-            state.get(self.index),
-            costs,
-            training=not frozen,
-            weights=weights,
-            where=where,
-            log_inv_temp=self.log_inv_temp,
-        )
+        mode: Any = {"training": not frozen, "log_inv_temp": self.log_inv_temp}
+        output, new = layer.apply(self.settings, state.get(self.index), costs, **mode, **options)
         return output, state if frozen else self._with(new, state)
 
     def calibrate(
-        self,
-        costs: Values,
-        state: eqx.nn.State,
-        *,
-        weights: Values | None = None,
-        where: Values | None = None,
-        confidence: ArrayLike | None = None,
+        self, costs: Values, state: eqx.nn.State, **options: Any
     ) -> tuple[Calibration, eqx.nn.State]:
         """`layer.calibrate` on held-out costs. The next call in training mode undoes it."""
-        result, new = layer.calibrate(
-            self.settings,
-            state.get(self.index),
-            costs,
-            weights=weights,
-            where=where,
-            confidence=confidence,
-        )
+        result, new = layer.calibrate(self.settings, state.get(self.index), costs, **options)
         return result, self._with(new, state)
 
-    def coverage(
-        self,
-        costs: Values,
-        state: eqx.nn.State,
-        *,
-        weights: Values | None = None,
-        where: Values | None = None,
-    ) -> Array:
+    def coverage(self, costs: Values, state: eqx.nn.State, **options: Any) -> Array:
         """`layer.coverage`."""
-        return layer.coverage(
-            self.settings,
-            state.get(self.index),
-            costs,
-            weights=weights,
-            where=where,
-            log_inv_temp=self.log_inv_temp,
-        )
-
-    def tolerance(
-        self,
-        costs: Values,
-        state: eqx.nn.State,
-        *,
-        weights: Values | None = None,
-        where: Values | None = None,
-    ) -> Array:
-        """`layer.tolerance`."""
         own = state.get(self.index)
-        return layer.tolerance(self.settings, own, costs, weights=weights, where=where)
+        return layer.coverage(self.settings, own, costs, log_inv_temp=self.log_inv_temp, **options)
+
+    def tolerance(self, costs: Values | None, state: eqx.nn.State, **options: Any) -> Array:
+        """`layer.tolerance`."""
+        return layer.tolerance(self.settings, state.get(self.index), costs, **options)
 
     def inv_temp(self, state: eqx.nn.State) -> Array:
         """`layer.inv_temp`."""

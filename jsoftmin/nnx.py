@@ -1,10 +1,9 @@
 """The self-calibrating soft-min as a Flax NNX module."""
 
-from fractions import Fraction
 from typing import Any
 
+import jax
 from jax import Array
-from jax.typing import ArrayLike
 
 from jsoftmin import layer
 from jsoftmin._base.checks import Values
@@ -12,10 +11,12 @@ from jsoftmin._calibrate.conclude import Calibration
 
 try:
     from flax import nnx
-except ImportError as error:
+except (ImportError, AttributeError) as error:
     raise ImportError(
-        f"jsoftmin.nnx needs a Flax whose NNX works with the installed JAX ({error}). Install one, "
-        'from the source tree, with: pip install ".[flax]"',
+        f"jsoftmin.nnx needs a Flax whose NNX works with JAX {jax.__version__} ({error}). If Flax "
+        'is missing, install it, from the source tree, with: pip install ".[flax]". Otherwise it '
+        "does not match this JAX: upgrade Flax, or use a JAX that it supports. jsoftmin.layer and "
+        "jsoftmin.equinox need no Flax.",
         name="flax",
     ) from error
 
@@ -42,14 +43,12 @@ class _Stats(nnx.Module):
 
 
 class SoftMin(nnx.Module):
-    """A soft-min that calibrates its temperature in training, and freezes it in eval.
+    """A soft-min that finds its own temperature in training, and freezes it in eval.
 
     Args:
-      rtol: As in `layer.configure`.
-      tol: As in `layer.configure`.
-      alpha: As in `layer.configure`.
       use_running_average: Whether to start in eval mode. `train`, `eval` and `nnx.view` set it.
-      **options: The other arguments of `layer.configure`.
+      rngs: Unused, as the layer draws no keys. `nnx.bridge.to_linen` passes it.
+      **options: The arguments of `layer.configure`, such as `anneal_steps` or `rtol`.
 
     Attributes:
       settings: The `layer.Settings`.
@@ -70,74 +69,41 @@ class SoftMin(nnx.Module):
     def __init__(
         self,
         *,
-        rtol: float | None = None,
-        tol: float | None = None,
-        alpha: float | Fraction = 0.1,
         use_running_average: bool = False,
+        rngs: nnx.Rngs | None = None,
         **options: Any,
     ) -> None:
-        self.settings = layer.configure(rtol=rtol, tol=tol, alpha=alpha, **options)
+        self.settings = layer.configure(**options)
         self.use_running_average = use_running_average
         self.stats = _Stats(layer.init(self.settings))
         start = layer.init_log_inv_temp(self.settings)
         self.log_inv_temp = None if start is None else nnx.Param(start)
 
     def __call__(
-        self,
-        costs: Values,
-        *,
-        weights: Values | None = None,
-        where: Values | None = None,
-        use_running_average: bool | None = None,
+        self, costs: Values, *, use_running_average: bool | None = None, **options: Any
     ) -> Array:
         """`layer.apply`. `use_running_average` overrides the mode for this call."""
         frozen = self.use_running_average if use_running_average is None else use_running_average
-        output, state = layer.apply(
-            self.settings,
-            self.state,
-            costs,
-            training=not frozen,
-            weights=weights,
-            where=where,
-            log_inv_temp=self._parameter,
-        )
+        mode: Any = {"training": not frozen, "log_inv_temp": self._parameter}
+        output, state = layer.apply(self.settings, self.state, costs, **mode, **options)
         if not frozen and self.settings.temperature != "fixed":
             self.stats.write(state)
         return output
 
-    def calibrate(
-        self,
-        costs: Values,
-        *,
-        weights: Values | None = None,
-        where: Values | None = None,
-        confidence: ArrayLike | None = None,
-    ) -> Calibration:
+    def calibrate(self, costs: Values, **options: Any) -> Calibration:
         """`layer.calibrate` on held-out costs. The next call in training mode undoes it."""
-        result, state = layer.calibrate(
-            self.settings, self.state, costs, weights=weights, where=where, confidence=confidence
-        )
+        result, state = layer.calibrate(self.settings, self.state, costs, **options)
         self.stats.write(state)
         return result
 
-    def coverage(
-        self, costs: Values, *, weights: Values | None = None, where: Values | None = None
-    ) -> Array:
+    def coverage(self, costs: Values, **options: Any) -> Array:
         """`layer.coverage`."""
-        return layer.coverage(
-            self.settings,
-            self.state,
-            costs,
-            weights=weights,
-            where=where,
-            log_inv_temp=self._parameter,
-        )
+        parameter = self._parameter
+        return layer.coverage(self.settings, self.state, costs, log_inv_temp=parameter, **options)
 
-    def tolerance(
-        self, costs: Values, *, weights: Values | None = None, where: Values | None = None
-    ) -> Array:
+    def tolerance(self, costs: Values | None = None, **options: Any) -> Array:
         """`layer.tolerance`."""
-        return layer.tolerance(self.settings, self.state, costs, weights=weights, where=where)
+        return layer.tolerance(self.settings, self.state, costs, **options)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets `nnx.view` set the mode.

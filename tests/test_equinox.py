@@ -6,14 +6,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
-from tests.layer.helpers import QUICK, assert_same, certify, draw, train
+from tests.layer.helpers import assert_same, draw, train
 
 eqx = pytest.importorskip("equinox", exc_type=ImportError)
 
 from jsoftmin.equinox import SoftMin  # noqa: E402
 
-STORED_INV_TEMP = 11.357675
-STORED = Path(__file__).parent / "fixtures" / "layer.eqx"
+FIXTURES = Path(__file__).parent / "fixtures"
 make = eqx.nn.make_with_state(SoftMin)
 
 
@@ -27,8 +26,8 @@ def test_training_and_inference():
     result, state = softmin.calibrate(draw(1), state)
     values, state = frozen(5 * draw(), softmin(draw(), state, inference=True)[1])
     assert_allclose(values, jsm.softmin(5 * draw(), result.inv_temp), atol=1e-6)
-    assert softmin.inv_temp(state) == certify(draw(1))[0].inv_temp
-    met = jsm.relaxation_error(draw(2), result.inv_temp) <= softmin.tolerance(draw(2), state)
+    assert softmin.inv_temp(state) == train(draw())[1].inv_temp
+    met = jsm.relaxation_error(draw(2), result.inv_temp) <= softmin.tolerance(None, state)
     assert (softmin.kind(state), softmin.coverage(draw(2), state)) == ("certified", met.mean())
     assert softmin.kind(softmin(draw(), state)[1]) == "running"
     assert not jax.tree.leaves(eqx.filter(softmin, eqx.is_array))
@@ -38,7 +37,7 @@ def test_per_example_vmap_in_a_sequential_model_never_retraces():
     model, state = eqx.nn.make_with_state(eqx.nn.Sequential)([eqx.nn.Identity(), SoftMin()])
     traces = []
 
-    @eqx.filter_jit(compiler_options=QUICK)
+    @eqx.filter_jit
     def step(model, state, costs):
         traces.append(1)
         return jax.vmap(model, (0, None), (0, None))(costs, state)
@@ -73,9 +72,24 @@ def test_serialisation_round_trip(tmp_path):
     assert_same(restored.get(again.index), train(draw())[1])
 
 
-def test_the_stored_checkpoint_still_loads():
-    softmin, state = eqx.tree_deserialise_leaves(STORED, make())
-    assert softmin.kind(state) == "certified"
+@pytest.mark.parametrize(
+    ("name", "kind", "inv_temp"),
+    [("layer.eqx", "unverified", 11.357675), ("layer_v2.eqx", "certified", 1.9049084)],
+)
+def test_the_stored_checkpoints_still_load(name, kind, inv_temp):
+    softmin, state = eqx.tree_deserialise_leaves(FIXTURES / name, make())
+    assert softmin.kind(state) == kind
     values, _ = softmin(draw(), state, inference=True)
-    assert_allclose(values, jsm.softmin(draw(), STORED_INV_TEMP), atol=1e-6)
-    assert_allclose(softmin(draw(1), state)[0], train(draw(1))[0], atol=1e-6)
+    assert_allclose(values, jsm.softmin(draw(), inv_temp), atol=1e-6)
+    values, state = softmin(draw(1), state)
+    assert np.isfinite(values).all()
+    assert (softmin.kind(state), state.get(softmin.index).version) == ("running", 2)
+
+
+def test_the_stored_certificates_keep_their_meaning():
+    softmin, state = eqx.tree_deserialise_leaves(FIXTURES / "layer_v2.eqx", make())
+    assert_allclose(softmin.tolerance(None, state), 1.0074031, rtol=1e-6)
+    for rtol, kind in (0.1, "certified"), (0.2, "unverified"):
+        like = make(tol=0.25, rtol=rtol)
+        softmin, state = eqx.tree_deserialise_leaves(FIXTURES / "layer_v2_tol.eqx", like)
+        assert softmin.kind(state) == kind

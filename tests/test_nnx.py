@@ -8,15 +8,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jsoftmin as jsm
-from tests.layer.helpers import assert_same, certify, draw, train
+from tests.layer.helpers import RELATIVE, assert_same, draw, train
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 ocp = pytest.importorskip("orbax.checkpoint", exc_type=ImportError)
 
 from jsoftmin.nnx import SoftMin, TemperatureStat  # noqa: E402
 
-STORED_INV_TEMP = 11.357675
-STORED = Path(__file__).parent / "fixtures" / "layer_orbax"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 class Model(nnx.Module):
@@ -45,13 +44,13 @@ def test_train_eval_and_view():
     softmin.eval()
     assert_allclose(softmin(5 * draw()), jsm.softmin(5 * draw(), trained), atol=1e-6)
     assert (softmin.kind, softmin.inv_temp) == ("running", trained)
-    assert softmin.calibrate(draw(1)).inv_temp == softmin.inv_temp == certify(draw(1))[0].inv_temp
-    met = jsm.relaxation_error(draw(2), softmin.inv_temp) <= softmin.tolerance(draw(2))
+    assert softmin.calibrate(draw(1)).inv_temp == softmin.inv_temp == trained
+    met = jsm.relaxation_error(draw(2), softmin.inv_temp) <= softmin.tolerance()
     assert (softmin.kind, softmin.coverage(draw(2))) == ("certified", met.mean())
     softmin.train()
     softmin(5 * draw())
     assert softmin.kind == "running"
-    assert_allclose(softmin.inv_temp, trained / 5, rtol=1e-4)
+    assert softmin.inv_temp < trained
 
 
 def test_it_passes_on_masks_and_priors():
@@ -72,9 +71,9 @@ def test_weight_decay_misses_the_temperature_and_per_example_vmap_never_retraces
         optimizer.update(model, nnx.grad(lambda model: each(model, costs).mean())(model))
 
     for seed in range(3):
-        expected = train(model.gain[...] * draw(seed))[1].inv_temp
+        expected = train(model.gain[...] * draw(seed), state=model.softmin.state)[1].inv_temp
         step(model, optimizer, draw(seed))
-        assert_allclose(model.softmin.inv_temp, expected, rtol=1e-4)
+        assert_allclose(model.softmin.inv_temp, expected, rtol=1e-3)
     assert len(traces) == 1
     assert not jax.tree.leaves(nnx.state(model.softmin, nnx.Param))
 
@@ -83,7 +82,7 @@ def test_a_learned_temperature_is_a_parameter():
     softmin = SoftMin(temperature="learned", inv_temp=2.0)
     assert nnx.grad(lambda softmin: softmin(draw()).mean())(softmin)["log_inv_temp"][...] < 0
     assert softmin.inv_temp == 2
-    assert_allclose(softmin.state.inv_temp, train(draw())[1].inv_temp, rtol=1e-5)
+    assert_allclose(softmin.state.inv_temp, train(draw(), RELATIVE)[1].inv_temp, rtol=1e-5)
 
 
 def test_orbax_round_trip_and_parameters_alone(tmp_path):
@@ -101,13 +100,27 @@ def test_orbax_round_trip_and_parameters_alone(tmp_path):
     assert len(jax.tree.leaves(nnx.state(model, TemperatureStat))) == len(model.softmin.state)
 
 
-def test_the_stored_checkpoint_still_loads():
-    model = restore(STORED)
-    assert model.softmin.kind == "certified"
-    assert_allclose(model.softmin.inv_temp, STORED_INV_TEMP, rtol=1e-6)
-    assert_allclose(model(draw()), jsm.softmin(draw(), STORED_INV_TEMP), atol=1e-6)
+@pytest.mark.parametrize(
+    ("name", "kind", "inv_temp"),
+    [("layer_orbax", "unverified", 11.357675), ("layer_orbax_v2", "certified", 1.9049084)],
+)
+def test_the_stored_checkpoints_still_load(name, kind, inv_temp):
+    model = restore(FIXTURES / name)
+    assert model.softmin.kind == kind
+    assert_allclose(model(draw()), jsm.softmin(draw(), inv_temp), atol=1e-6)
+    assert_allclose(model.softmin.calibrate(draw(1)).inv_temp, inv_temp, rtol=1e-6)
+    assert (model.softmin.kind, model.softmin.state.version) == ("certified", 2)
     model.train()
-    assert_allclose(model(draw(1)), train(draw(1))[0], atol=1e-6)
+    assert np.isfinite(model(draw(1))).all()
+
+
+def test_it_converts_to_linen():
+    module = nnx.bridge.to_linen(SoftMin, anneal_steps=800)
+    variables = module.init(jax.random.key(0), np.zeros_like(draw()))
+    values, variables = module.apply(variables, draw(), mutable=True)
+    assert_array_equal(values, train(draw())[0])
+    frozen = module.apply(variables, draw(), use_running_average=True)
+    assert_allclose(frozen, values, atol=1e-6)
 
 
 def test_the_examples_in_the_docs(capsys):

@@ -1,4 +1,4 @@
-"""A soft-min layer that calibrates itself in training, as pure functions of a pytree state.
+"""A soft-min layer that finds its own temperature, as pure functions of a pytree state.
 
 `configure` gives the settings and `init` the state. `apply` is the layer, and `calibrate` the final
 call that gives its temperature the guarantee. `jsoftmin.nnx` and `jsoftmin.equinox` wrap these.

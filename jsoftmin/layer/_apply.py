@@ -2,29 +2,34 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.rows import Axes
+from jsoftmin._base.arrays import is_positive_and_finite
 from jsoftmin._base.checks import Values
+from jsoftmin._calibrate.scores import oriented
 from jsoftmin._quantile.quantile import conformal_quantile
 from jsoftmin._quantile.smooth import smooth_quantile
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates
-from jsoftmin._softmin.operators import gibbs_weights, softmin
-from jsoftmin.layer._pool import Axes, pooled_axes
-from jsoftmin.layer._running import update
+from jsoftmin._softmin.operators import gibbs_weights, log_gibbs_weights, softmin
+from jsoftmin._threshold.goal import Goal
+from jsoftmin.layer._penalties import guarded_thresholds
+from jsoftmin.layer._running import pooled_axes, update
 from jsoftmin.layer._settings import Settings
-from jsoftmin.layer._spread import FLAT, Spreads, thresholds
 from jsoftmin.layer._state import (
-    VERSION,
+    RUNNING,
+    UNCALIBRATED,
     State,
     check_parameter,
     check_state,
     inv_temp,
-    is_usable,
+    is_readable,
 )
 
 
@@ -38,7 +43,7 @@ def apply(
     where: Values | None = None,
     log_inv_temp: ArrayLike | None = None,
 ) -> tuple[Array, State]:
-    """The soft-min, or the Gibbs weights, at the layer's temperature.
+    """The soft-min, or the Gibbs weights or their logarithms, at the layer's temperature.
 
     Args:
       settings: From `configure`.
@@ -66,74 +71,81 @@ def apply(
     """
     check_state(settings, state, frozen=not training)
     check_parameter(settings, log_inv_temp)
+    # λ depends on the gaps alone, and they can be kept where the costs' level must be rounded.
     given = settings.check(costs, weights, where)
+    level = settings.check(costs, weights, where, True) if settings.output == "value" else given
     if not training or settings.temperature == "fixed":
-        return _evaluate(settings, state, given, log_inv_temp), state
-    return _train(settings, state, given, log_inv_temp, pooled_axes(settings, state, given))
+        return _evaluate(settings, state, given, level, log_inv_temp), state
+    return _train(settings, state, given, level, log_inv_temp, pooled_axes(settings, state, given))
 
 
 def frozen_inv_temp(
-    settings: Settings, state: State, given: Arguments, log_inv_temp: ArrayLike | None
+    settings: Settings, state: State, given: Arguments, log_inv_temp: ArrayLike | None, goal: Goal
 ) -> Array:
-    """The λ of each instance outside training; NaN if the layer has none."""
-    found = _current(settings, state, given, log_inv_temp)
-    return jnp.where(is_usable(settings, state), found, jnp.nan)
+    """The λ of each instance; NaN if the layer has none."""
+    found = inv_temp(settings, state, log_inv_temp)
+    if settings.temperature == "per-instance":
+        moving = goal, given.candidates()
+        moving = lax.stop_gradient(moving) if settings.gradient == "stop" else moving
+        own = guarded_thresholds(*moving, lax.stop_gradient(state.typical_spread))[..., 0]
+        found = jnp.where(jnp.isnan(found), jnp.nan, own)
+    return jnp.where(is_readable(state), found, jnp.nan)
 
 
 @jax.jit
 def _evaluate(
-    settings: Settings, state: State, given: Arguments, log_inv_temp: ArrayLike | None
+    settings: Settings,
+    state: State,
+    given: Arguments,
+    level: Arguments,
+    log_inv_temp: ArrayLike | None,
 ) -> Array:
-    return _output(settings, given, frozen_inv_temp(settings, state, given, log_inv_temp))
+    found = frozen_inv_temp(settings, state, given, log_inv_temp, settings.goal(state.step))
+    return _output(settings, level, found)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnums=5)
 def _train(
-    settings: Settings, state: State, given: Arguments, log_inv_temp: ArrayLike | None, axes: Axes
+    settings: Settings,
+    state: State,
+    given: Arguments,
+    level: Arguments,
+    log_inv_temp: ArrayLike | None,
+    axes: Axes,
 ) -> tuple[Array, State]:
-    state = update(settings, state, given.candidates(), axes)
-    found = _current(settings, state, given, log_inv_temp)
+    goal, candidates = settings.goal(state.step), given.candidates()
+    state = update(settings, state, candidates, axes)
+    # Costs that say nothing about λ have the same weights at any λ, so 1 will do.
+    stand_in = jnp.where(state.status == UNCALIBRATED, 1, state.inv_temp)
+    usable = state._replace(status=jnp.maximum(state.status, RUNNING), inv_temp=stand_in)
+    found = frozen_inv_temp(settings, usable, given, log_inv_temp, goal)
     if settings.temperature == "calibrated" and settings.gradient != "stop":
-        found = _of_batch(settings, given.candidates(), axes, found)
-    return _output(settings, given, jnp.where(state.version == VERSION, found, jnp.nan)), state
+        own = _of_batch(settings, goal, candidates, state.typical_spread, axes)
+        found = jnp.where(is_positive_and_finite(own) & (found >= 0), own, found.astype(own.dtype))
+    for number in jax.tree.leaves((goal, settings.anneal_steps)):
+        found = jnp.where(number > 0, found, jnp.nan)  # Only a traced one can fail here.
+    return _output(settings, level, found), state
 
 
-def _current(
-    settings: Settings, state: State, given: Arguments, log_inv_temp: ArrayLike | None
+def _of_batch(
+    settings: Settings, goal: Goal, candidates: Candidates, typical: Array, axes: Axes
 ) -> Array:
-    if settings.temperature != "per-instance":
-        return inv_temp(settings, state, log_inv_temp)
-    candidates, typical = given.candidates(), lax.stop_gradient(state.typical_spread)
-    if settings.gradient == "stop":
-        settings, candidates = lax.stop_gradient((settings, candidates))
-    size = Spreads.of(candidates).beside(typical)
-    return thresholds(settings, candidates, size, typical)[..., 0]
-
-
-def _of_batch(settings: Settings, candidates: Candidates, axes: Axes, running: Array) -> Array:
-    """The batch's own quantile of thresholds, differentiable throughout; or else `running`."""
+    """The batch's own quantile of thresholds, differentiable throughout; NaN at a bad instance."""
     # An invalid instance is cut off both ways, or its NaN would reach every instance's gradient.
     valid = candidates.map(lambda tile: ~tile.is_invalid(tile.sum(tile.excess)))
     where = valid | jnp.zeros_like(candidates.costs, bool)
     where = where if candidates.where is None else where & candidates.where
     candidates = dataclasses.replace(candidates, where=where)
 
-    spreads = Spreads.of(candidates)
-    typical = spreads.typical(axes)
-    size = spreads.beside(typical)
-    scores = thresholds(settings, candidates, size, typical)
+    flip = goal.criterion.limits_above
+    scores = oriented(guarded_thresholds(goal, candidates, typical), flip)
     quantile = smooth_quantile if settings.gradient == "smooth" else conformal_quantile
-    own = quantile(scores, settings.alpha, where=size > FLAT * typical, axis_name=axes)
-    return jnp.where(valid & (own > 0) & (own < jnp.inf), own, running.astype(own.dtype))[..., 0]
+    own = quantile(scores, settings.alpha, where=candidates.counted(), axis_name=axes)
+    return jnp.where(valid, oriented(own, flip), jnp.nan)[..., 0]
 
 
 def _output(settings: Settings, given: Arguments, inv_temp: Array) -> Array:
-    operator = softmin if settings.output == "value" else gibbs_weights
-    return operator(
-        given.costs,
-        inv_temp,
-        axis=given.axis,
-        weights=given.weights,
-        where=given.where,
-        maximize=given.maximize,
-    )
+    options: Any = vars(given) | {"inv_temp": inv_temp}
+    if settings.output == "value":
+        return softmin(**options, normalize=settings.normalize)
+    return (gibbs_weights if settings.output == "weights" else log_gibbs_weights)(**options)

@@ -1,50 +1,46 @@
 """The final calibration, which carries the guarantee, and what it guarantees."""
 
+import dataclasses
 import functools
-import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin._backend.mesh import count
-from jsoftmin._backend.selection import kth_smallest
+from jsoftmin._backend.rounding import rounded
+from jsoftmin._backend.rows import Axes, sample_rows
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
-from jsoftmin._calibrate.conclude import Calibration
-from jsoftmin._calibrate.coverage import coverage as share_covered
-from jsoftmin._calibrate.scores import or_raise
-from jsoftmin._quantile.quantile import quantile
+from jsoftmin._calibrate.certified_tol import certify
+from jsoftmin._calibrate.conclude import Calibration, conclude
+from jsoftmin._calibrate.coverage import measure, share_covered
+from jsoftmin._calibrate.scores import Scores, or_raise, with_counted
+from jsoftmin._quantile.pool import Pool, check_pool
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments
-from jsoftmin._threshold.goal import certain_inv_temp
 from jsoftmin.layer._apply import frozen_inv_temp
-from jsoftmin.layer._pool import Axes, lots, pooled_axes
+from jsoftmin.layer._penalties import excess_of, guarded_thresholds, typical_spread
+from jsoftmin.layer._running import pooled_axes, with_typical
 from jsoftmin.layer._settings import Settings
-from jsoftmin.layer._spread import (
-    FLAT,
-    FLOOR,
-    Spreads,
-    at_least_one_positive,
-    thresholds,
-    tolerances,
-)
 from jsoftmin.layer._state import (
-    CERTIFIED,
     UNCALIBRATED,
+    UNUSED,
     State,
+    certified,
     check_parameter,
     check_state,
-    is_usable,
+    is_certified,
+    is_readable,
     stored,
 )
 
-# The typical spread is measured on one held-out instance in this many, up to this number.
-_SPLIT_ONE_IN, _SPLIT_MOST = 4, 64
+_SAMPLE_INSTANCES = 1024  # Enough to tell penalties from real costs.
+_ONE_TEMPERATURE = "a layer holds one λ. Use jsoftmin.calibrate for one in each group"
 
 
+@checks.refuses(groups=_ONE_TEMPERATURE, num_groups=_ONE_TEMPERATURE)
 def calibrate(
     settings: Settings,
     state: State,
@@ -53,13 +49,16 @@ def calibrate(
     weights: Values | None = None,
     where: Values | None = None,
     confidence: ArrayLike | None = None,
+    sample_weight: Values | None = None,
+    test_weight: Values | None = None,
 ) -> tuple[Calibration, State]:
-    """Sets the λ whose error on a new instance is within `tolerance` with chance at least 1 − α.
+    """Certifies that a new instance is within `tolerance` with chance at least 1 − α.
 
-    The new instance must be exchangeable with these, so they must not have been trained on. Nothing
-    is taken from training: a quarter of the instances, 64 at most, give the typical spread, and the
-    others are ranked (Theorem 3). λ is also at least the quantile of them all, in case they are
-    sorted. Flat instances that every λ covers are left out.
+    The new instance must be exchangeable with these, so they must not have been trained on.
+
+    With `tol` or `rtol`, λ is that of `jsoftmin.calibrate`, or higher if penalties inflate the
+    spread. A layer that annealed keeps its λ, and its tolerance becomes `jsoftmin.certified_tol`.
+    One that has neither a tolerance nor any training is calibrated for `DEFAULT_RTOL`.
 
     Args:
       settings: From `configure`.
@@ -68,13 +67,15 @@ def calibrate(
       weights: As in `softmin`.
       where: As in `softmin`.
       confidence: As in `jsoftmin.calibrate`.
+      sample_weight: As in `jsoftmin.calibrate`.
+      test_weight: As in `jsoftmin.calibrate`, but a scalar.
 
     Returns:
-      The `Calibration`, whose `worst_case` is finite, and the certified state.
+      The `Calibration`, and the certified state.
 
     Raises:
-      ValueError: If a cost is NaN or −inf, or no instance has any spread. Under jit, the result's
-        `inv_temp` is NaN instead, and the state is marked as never calibrated.
+      ValueError: If a cost is NaN or −inf. Under jit, the result's `inv_temp` is NaN instead, and
+        the state is marked as never calibrated.
     """
     if settings.temperature == "fixed":
         raise ValueError(
@@ -82,40 +83,45 @@ def calibrate(
             "measure this one with `coverage`."
         )
     check_state(settings, state)
+    if test_weight is not None:
+        checks.as_scalar("test_weight", test_weight, "A layer holds one λ, so pass the largest.")
     given = settings.check(costs, weights, where)
+    options: Any = {"sample_weight": sample_weight, "test_weight": test_weight}
     axes = _pooled_if_mapped(settings, state, given)
-    rule = check_rule(given.batch_shape, settings.alpha, confidence, axis_name=axes)
+    rule = check_rule(given.batch_shape, settings.alpha, confidence, axis_name=axes, **options)
     result, state = _calibrate(settings, state, given, rule, axes)
-    if not checks.is_traced(or_raise(given, result.inv_temp)) and np.isnan(result.inv_temp):
-        raise ValueError(
-            f"costs, of shape {given.costs.shape}, has no instance with two different costs, so it "
-            "says nothing about the temperature. Calibrate on the costs of the trained model."
-        )
+    or_raise(given, result.inv_temp)
     return result, state
 
 
 def tolerance(
     settings: Settings,
     state: State,
-    costs: Values,
+    costs: Values | None = None,
     *,
     weights: Values | None = None,
     where: Values | None = None,
 ) -> Array:
-    """The error that the layer allows on each instance.
+    """The tolerance of each instance, or with no `costs`, the one that all instances share.
 
-    It is `rtol` times the instance's spread s, or `tol`, as in `jsoftmin.threshold`, but for these
-    guards, where m is the state's typical spread:
+    It follows from `tol` and `rtol` as in `jsoftmin.threshold`. A layer that annealed has the one
+    that `calibrate` certified, and until then `DEFAULT_RTOL`.
 
-    - Sentinels, huge costs far above all cheaper ones, count as +inf in s.
-    - s is at least m/10. For a flat instance, with s < m/100, it is m.
-    - `rtol` is at most 1/2, and `tol` on its own at most m/2.
-
-    A fixed or learned layer that has no typical spread takes it from these costs.
+    Raises:
+      ValueError: If there are no `costs` and the tolerance is relative. With a traced state, the
+        result may be NaN instead.
     """
     check_state(settings, state, frozen=True)
-    given = settings.check(costs, weights, where)
-    return _tolerance(settings, state, given, _pooled_if_mapped(settings, state, given))
+    if costs is not None:
+        return _tolerance(settings, state, settings.check(costs, weights, where))
+    goal = settings.goal(state.step)
+    shared = _or_reported(settings, state, jnp.nan if goal.rtol is not None else goal.tol)
+    if checks.has_known_nan(shared):
+        raise ValueError(
+            "This layer's tolerance is relative to each instance's spread, so pass costs. A layer "
+            "has a single tolerance if it is given tol alone, or is annealed and then calibrated."
+        )
+    return shared
 
 
 def coverage(
@@ -125,17 +131,16 @@ def coverage(
     *,
     weights: Values | None = None,
     where: Values | None = None,
+    sample_weight: Values | None = None,
     log_inv_temp: ArrayLike | None = None,
 ) -> Array:
-    """The share of instances whose error outside training is within their `tolerance`.
-
-    The arguments are those of `apply`. Empty and bad instances count as in `jsoftmin.coverage`.
-    """
+    """`jsoftmin.coverage` at the layer's λ and its `tolerance`. See `apply` for the arguments."""
     check_state(settings, state, frozen=True)
     check_parameter(settings, log_inv_temp)
     given = settings.check(costs, weights, where)
     axes = _pooled_if_mapped(settings, state, given)
-    return _coverage(settings, state, given, log_inv_temp, axes)
+    pool = check_pool(given.batch_shape, sample_weight=sample_weight, axis_name=axes)
+    return _coverage(settings, state, given, log_inv_temp, pool)
 
 
 def _pooled_if_mapped(settings: Settings, state: State, given: Arguments) -> Axes:
@@ -156,70 +161,47 @@ def _pooled_if_mapped(settings: Settings, state: State, given: Arguments) -> Axe
 def _calibrate(
     settings: Settings, state: State, given: Arguments, rule: Rule, axes: Axes
 ) -> tuple[Calibration, State]:
-    settings, given = lax.stop_gradient((settings, given))
-    candidates = given.candidates()
-    spreads = Spreads.of(candidates)
-
-    # The split must not favour any of the instances that could be ranked.
-    eligible = candidates.map(lambda tile: ~tile.is_empty() & (tile.mean_excess() > 0))
-    lot = jnp.where(eligible, lots(eligible, axes), jnp.inf)
-    number = jnp.clip(count(eligible, axes) // _SPLIT_ONE_IN, 1, _SPLIT_MOST)
-    apart = eligible & (lot <= kth_smallest(lot, number, axes))
-    typical = stored(spreads._replace(size=jnp.where(apart, spreads.size, 0)).typical(axes))
-    typical = jnp.where(typical > 0, typical, 1)  # They may have only one finite cost each.
-
-    typical = typical.astype(spreads.size.dtype)
-    size = spreads.beside(typical)
-    scores = thresholds(settings, candidates, size, typical)
-    ranked = eligible & ((size > FLAT * typical) | (scores > 0))
-    # The split is by position, so from sorted data it could take just the hardest instances.
-    split, whole = (
-        quantile(scores, x | jnp.isnan(scores), rule) for x in (ranked & ~apart, ranked)
-    )
-    found = jax.tree.map(functools.partial(jnp.where, whole.value > split.value), whole, split)
-    value = at_least_one_positive(found.value, jnp.where(ranked, scores, 0), axes)
-
-    tightest = tolerances(settings, FLOOR * typical, typical)
-    worst = _worst_case(given, tightest, axes)
-    inv_temp = stored(jnp.where(count(eligible, axes) > 0, jnp.minimum(value, worst), jnp.nan))
-    succeeded = inv_temp > 0
-    state = state._replace(
-        status=jnp.where(succeeded, CERTIFIED, UNCALIBRATED).astype(jnp.int32),
-        inv_temp=jnp.where(succeeded, inv_temp, 0),
-        typical_spread=jnp.where(succeeded, stored(typical), 0),
-    )
-    return Calibration(inv_temp, stored(worst), *found[1:]), state
+    settings, state, given = lax.stop_gradient((settings, state, given))
+    goal, candidates = settings.goal(state.step), given.candidates()
+    if goal.rtol is not None and candidates.costs.size:
+        rows = sample_rows(candidates, candidates.costs.shape, _SAMPLE_INSTANCES, 0, axes)
+        state = with_typical(state, typical_spread(excess_of(rows)))
+    values = with_counted(candidates, guarded_thresholds(goal, candidates, state.typical_spread))
+    result = conclude(Scores(*values, goal.worst_case(given), goal.criterion.limits_above), rule)
+    result = result._replace(inv_temp=stored(settings, result.inv_temp))
+    tol = unused = jnp.float32(UNUSED)
+    if settings.anneals:
+        held = certify(given, state.inv_temp, rule, goal.criterion)
+        tol = rounded(held.inv_temp, jnp.float32, up=True)
+        kept = held._replace(
+            inv_temp=jnp.where(jnp.isnan(tol), jnp.nan, state.inv_temp),
+            worst_case=dataclasses.replace(goal, tol=tol, rtol=None).worst_case(given),
+        )
+        is_trained = (state.status != UNCALIBRATED) & (state.step > 0)
+        result, tol = jax.tree.map(
+            functools.partial(jnp.where, is_trained), (kept, tol), (result, unused)
+        )
+    result = result._replace(inv_temp=jnp.where(is_readable(state), result.inv_temp, jnp.nan))
+    return result, certified(settings, state, result.inv_temp, tol)
 
 
-def _worst_case(given: Arguments, tol: Array, axes: Axes) -> Array:
-    """The λ that meets `tol` on any instance. No weight that counts is below the least float."""
-    for_any_prior = -math.log(jnp.finfo(tol.dtype).tiny) / tol
-    if axes and given.weights is not None:
-        return for_any_prior
-    return jnp.minimum(certain_inv_temp(given, tol), for_any_prior)
+def _or_reported(settings: Settings, state: State, tol: Any) -> Array:
+    """The tolerance that `calibrate` found for an annealed λ, or else `tol`."""
+    has_one = is_certified(settings, state) & (state.spreads[0] != UNUSED) & settings.anneals
+    return jnp.where(has_one, state.spreads[0].astype(jnp.result_type(tol)), tol)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _tolerance(settings: Settings, state: State, given: Arguments, axes: Axes) -> Array:
-    candidates = given.candidates()
-    spreads, typical = Spreads.of(candidates), state.typical_spread
-    if settings.temperature in ("fixed", "learned"):
-        typical = jnp.where(typical > 0, typical, stored(lax.stop_gradient(spreads.typical(axes))))
-    tol = tolerances(settings, spreads.beside(typical), typical)[..., 0]
-    return jnp.where(is_usable(settings, state), tol, jnp.nan)
+@jax.jit
+def _tolerance(settings: Settings, state: State, given: Arguments) -> Array:
+    tol = settings.goal(state.step).tolerance(given.candidates())[..., 0]
+    return jnp.broadcast_to(_or_reported(settings, state, tol), given.batch_shape)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit
 def _coverage(
-    settings: Settings, state: State, given: Arguments, log_inv_temp: ArrayLike | None, axes: Axes
+    settings: Settings, state: State, given: Arguments, log_inv_temp: ArrayLike | None, pool: Pool
 ) -> Array:
-    return share_covered(
-        given.costs,
-        frozen_inv_temp(settings, state, given, log_inv_temp),
-        _tolerance(settings, state, given, axes),
-        axis=given.axis,
-        weights=given.weights,
-        where=given.where,
-        maximize=given.maximize,
-        axis_name=axes,
-    )
+    goal = settings.goal(state.step)
+    found = frozen_inv_temp(settings, state, given, log_inv_temp, goal)
+    tol, value, counted = measure(*lax.stop_gradient((given.candidates(), found, goal)))
+    return share_covered(goal.criterion, _or_reported(settings, state, tol), value, counted, pool)

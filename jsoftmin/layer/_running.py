@@ -1,4 +1,4 @@
-"""The running temperature: the conformal quantile over a window of the latest instances."""
+"""What a training batch does to the state."""
 
 import dataclasses
 import functools
@@ -8,19 +8,36 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._backend.mesh import AxisName, count, gather_vmapped
+from jsoftmin._backend.mesh import axis_names, count, gather_vmapped
+from jsoftmin._backend.rows import Axes, manual_axes, sample_rows, varying_in
+from jsoftmin._backend.selection import kth_smallest
+from jsoftmin._calibrate.scores import oriented
+from jsoftmin._quantile.pool import check_pool
 from jsoftmin._quantile.rank import check_alpha, rank_at
+from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates
-from jsoftmin.layer._pool import Axes, sample
+from jsoftmin.layer._anneal import anneal
+from jsoftmin.layer._penalties import excess_of, guarded_thresholds, typical_spread
 from jsoftmin.layer._settings import Settings
-from jsoftmin.layer._spread import FLAT, Spreads, at_least_one_positive, thresholds
-from jsoftmin.layer._state import RUNNING, UNCALIBRATED, State, stored
+from jsoftmin.layer._state import RUNNING, UNUSED, State, reopened, stored
 
 # A step solves about this many costs, but at least this many instances.
 _SAMPLE_COSTS, _SAMPLE_INSTANCES = 2**13, 32
+_ANNEAL_INSTANCES = 64  # A mean needs fewer than a quantile does.
 
-# The scale has changed if, of the latest instances, all but one in 8 are 3 times off the typical.
-_LATEST, _EXCEPTION_ONE_IN, _JUMP = 16, 8, 3.0
+
+def pooled_axes(settings: Settings, state: State, given: Arguments) -> Axes:
+    """The mapped axes to pool over: those named, or those on which replicas would diverge."""
+    if settings.axis_name is not None:
+        return axis_names(check_pool(given.batch_shape, axis_name=settings.axis_name).axis_name)
+    manual = manual_axes()
+    if manual and not varying_in(lax.axis_index(manual[0])):
+        raise ValueError(
+            "Inside pmap, or shard_map with check_vma=False, the layer cannot tell whether the "
+            f"devices along {manual} share its state. Give it axis_name= the data-parallel axis, "
+            "or axis_name=() to keep the devices apart."
+        )
+    return tuple(x for x in manual if x in varying_in(given) - varying_in((state, settings)))
 
 
 def update(settings: Settings, state: State, candidates: Candidates, axes: Axes) -> State:
@@ -59,64 +76,38 @@ def update(settings: Settings, state: State, candidates: Candidates, axes: Axes)
 
 
 def _update(axes: Axes, settings: Settings, state: State, candidates: Candidates) -> State:
-    state = state._replace(status=jnp.minimum(state.status, RUNNING))
+    state = reopened(state)
     if candidates.costs.size == 0:
         return state
     affordable = max(_SAMPLE_COSTS // candidates.costs.shape[-1], _SAMPLE_INSTANCES)
-    rows = sample(candidates, min(settings.window, affordable), state.step, axes)
-    new = Spreads.of(rows)
-    enters = new.size[:, 0] > 0
-    source = _sources(enters, settings.window)
+    most = min(affordable, _ANNEAL_INSTANCES if settings.anneals else settings.window)
+    rows = sample_rows(candidates, candidates.costs.shape, most, state.step, axes)
+    excess = excess_of(rows)
+    typical = typical_spread(excess)
+    state = with_typical(state, typical)
+    if settings.anneals:
+        return anneal(settings, state, excess, typical)
+    scores = guarded_thresholds(settings.goal(state.step), rows, typical)[:, 0]
+    return _follow(settings, state, stored(settings, scores), rows.counted()[:, 0] & (scores >= 0))
 
-    def push(newer: Array, older: Array) -> Array:
-        return jnp.concatenate([newer[:, 0], older]).at[source].get(mode="promise_in_bounds")
 
-    window = Spreads(push(stored(new.size), state.spreads), push(new.is_suspect, state.suspects))
-    window = _since_last_jump(window, count(enters), state.typical_spread)
-    typical = window.typical(select=_kth_of_window)
-    scores = thresholds(settings, rows, new.beside(typical), typical)
-    scores = push(stored(scores), state.thresholds)
+def with_typical(state: State, typical: Array) -> State:
+    """The state with a batch's typical spread, if it had one."""
+    found = jnp.where(typical > 0, typical.astype(jnp.float32), state.typical_spread)
+    return state._replace(typical_spread=found)
 
-    ranked = window.beside(typical) > FLAT * typical
-    n = count(ranked)
+
+def _follow(settings: Settings, state: State, scores: Array, enters: Array) -> State:
+    """Adds thresholds to the window. λ is its conformal quantile, or with too few, the safest."""
+    slots = jnp.where(enters, jnp.cumsum(enters, dtype=jnp.int32) - 1, settings.window)
+    window = jnp.roll(state.thresholds, count(enters)).at[slots].set(scores, mode="drop")
+    n, flip = count(window != UNUSED), settings.limited.limits_above
     rank = jnp.minimum(rank_at(n, check_alpha(settings.alpha)), n)
-    ranked_scores = jnp.where(ranked, scores, jnp.inf)
-    inv_temp = at_least_one_positive(_kth_of_window(ranked_scores, rank), ranked_scores)
-    moved = state._replace(
-        status=jnp.full_like(state.status, RUNNING),
-        inv_temp=inv_temp,
-        typical_spread=typical,
-        spreads=window.size,
-        thresholds=scores,
-        suspects=window.is_suspect,
+    found = kth_smallest(jnp.where(window != UNUSED, oriented(window, flip), jnp.inf), rank)
+    moves = jnp.any(enters)
+    return state._replace(
+        status=jnp.where(moves, RUNNING, state.status),
+        inv_temp=jnp.where(moves, oriented(found, flip), state.inv_temp),
+        step=state.step + 1,
+        thresholds=window,
     )
-    # Without any spread λ changes no weight, so any will do until there is some.
-    if settings.temperature != "learned":
-        state = state._replace(inv_temp=jnp.where(state.status == UNCALIBRATED, 1, state.inv_temp))
-    accepted = jnp.any(enters) & (inv_temp > 0) & (inv_temp < jnp.inf)
-    state = jax.tree.map(functools.partial(jnp.where, accepted), moved, state)
-    return state._replace(step=state.step + jnp.any(new.size >= 0).astype(jnp.uint32))
-
-
-def _kth_of_window(values: Array, rank: Array, _: AxisName = None) -> Array:
-    """`kth_smallest` of a few non-negative floats, where one integer sort beats 32 rounds."""
-    keys = lax.sort(lax.bitcast_convert_type(values, jnp.int32), is_stable=False)
-    return lax.bitcast_convert_type(keys[jnp.maximum(rank - 1, 0)], values.dtype)
-
-
-def _sources(enters: Array, window: int) -> Array:
-    """For each slot, its entry's index among the new instances followed by the old slots."""
-    slots, taken = jnp.arange(window, dtype=jnp.int32), jnp.cumsum(enters, dtype=jnp.int32)
-    newer = jnp.searchsorted(taken, slots, side="right", method="scan_unrolled")
-    return newer + jnp.maximum(slots - taken[-1], 0)
-
-
-def _since_last_jump(window: Spreads, fresh: Array, typical: Array) -> Spreads:
-    """Keeps only the `fresh` instances, if the latest agree that the scale has changed."""
-    age = jnp.arange(len(window.size), dtype=jnp.int32)
-    latest = age < jnp.maximum(fresh, _LATEST)
-    size = window.beside(typical)
-    above = count(latest & (size > _JUMP * typical))
-    below = count(latest & (size > 0) & (size < typical / _JUMP))
-    jumped = (count(latest) - jnp.maximum(above, below)) * _EXCEPTION_ONE_IN <= count(latest)
-    return window._replace(size=jnp.where(jumped & (age >= fresh), 0, window.size))

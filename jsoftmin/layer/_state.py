@@ -1,5 +1,6 @@
 """What a layer remembers, and the temperature that follows from it."""
 
+import zlib
 from typing import Any, NamedTuple
 
 import jax
@@ -12,24 +13,29 @@ from jsoftmin._backend.rounding import rounded
 from jsoftmin._base import checks
 from jsoftmin.layer._settings import Settings
 
-VERSION = 1
-UNCALIBRATED, RUNNING, CERTIFIED = range(3)
+VERSION = 2
+UNCALIBRATED, RUNNING, CALIBRATED = range(3)
+UNUSED = -1.0
+
+_SCHEDULE_ROUNDING = 1e-6  # A schedule's last digit depends on how it was compiled.
 
 
 class State(NamedTuple):
-    """A layer's state. Checkpoints rely on these names, their order and their types.
+    """A layer's state. Checkpoints rely on these names, their order, shapes and types.
 
-    The floats are float32 whatever the costs, and always finite.
+    All are those of format 1, so that a new layer is a target to restore either format into. The
+    floats are float32 whatever the costs.
 
     Attributes:
-      version: The format of this state, an int32.
-      status: 0 if never calibrated, 1 if running, 2 if certified; an int32.
-      inv_temp: The calibrated λ, or 0 before any batch. For a learned λ, this is its floor.
-      typical_spread: The median spread, from which the guards of `tolerance` are measured.
-      step: The number of batches seen, a uint32, which seeds the subsample of a large batch.
-      spreads: Those of the latest instances, newest first; 0 in an unused slot.
-      thresholds: Their thresholds.
-      suspects: Whether their spread may be nothing but sentinels.
+      version: The format, an int32. Training or calibrating turns format 1 into format 2.
+      status: An int32: 0 with no λ, 1 if running, and more after `calibrate`. It is then a checksum
+        of the settings that were certified, or 2 in format 1, which did not record them.
+      inv_temp: λ, or 0 before any batch. For a learned λ, this is its floor.
+      typical_spread: The mean excess of the costs that are not penalties, from the last batch.
+      step: The number of batches seen, a uint32.
+      spreads: The certified `tol` in the first slot and `rtol` in the last; otherwise −1.
+      thresholds: Those of the latest instances, newest first; −1 in an unused slot.
+      suspects: Unused since format 1.
     """
 
     version: Array
@@ -53,8 +59,8 @@ def init(settings: Settings) -> State:
         inv_temp=jnp.zeros((), jnp.float32),
         typical_spread=jnp.zeros((), jnp.float32),
         step=jnp.zeros((), jnp.uint32),
-        spreads=jnp.zeros(settings.window, jnp.float32),
-        thresholds=jnp.zeros(settings.window, jnp.float32),
+        spreads=jnp.full(settings.window, UNUSED, jnp.float32),
+        thresholds=jnp.full(settings.window, UNUSED, jnp.float32),
         suspects=jnp.zeros(settings.window, bool),
     )
 
@@ -70,39 +76,95 @@ def kind(settings: Settings, state: State) -> Any:
     """Which temperature the layer holds; for an ensemble, a list. The state must be concrete.
 
     Returns:
-      ``"uncalibrated"``, ``"running"``, ``"certified"``, ``"fixed"``, ``"per-instance"`` or
-      ``"learned"``. Only ``"certified"`` and ``"per-instance"`` carry a guarantee.
+      ``"uncalibrated"``, ``"running"``, ``"certified"``, ``"unverified"``, ``"fixed"``,
+      ``"per-instance"`` or ``"learned"``. Only ``"certified"`` and ``"per-instance"`` carry a
+      guarantee. ``"unverified"`` was calibrated under other settings, or unknown ones.
     """
     if checks.is_traced(state.status):
         raise TypeError("kind is a string, so it needs a concrete state. Read it outside jit.")
     names = {
-        "calibrated": ["uncalibrated", "running", "certified"],
-        "fixed": ["fixed"] * 3,
-        "per-instance": ["uncalibrated", "per-instance", "per-instance"],
-        "learned": ["learned", "learned", "certified"],
+        "calibrated": ["uncalibrated", "running", "unverified", "certified"],
+        "fixed": ["fixed"] * 4,
+        "per-instance": ["uncalibrated"] + ["per-instance"] * 3,
+        "learned": ["learned", "learned", "unverified", "certified"],
     }
-    return np.array(names[settings.temperature])[np.asarray(state.status)].tolist()
+    stage = np.minimum(state.status, CALIBRATED) + np.asarray(is_certified(settings, state))
+    return np.array(names[settings.temperature])[stage].tolist()
 
 
 def inv_temp(settings: Settings, state: State, log_inv_temp: ArrayLike | None = None) -> Array:
     """The layer's λ; NaN before any batch. For per-instance temperatures, their running quantile.
 
-    A learned λ that is certified is the larger of the parameter's and the calibrated one.
+    After `calibrate`, a learned λ is the safer of the parameter's and the calibrated one.
     """
     check_parameter(settings, log_inv_temp)
     if settings.temperature == "fixed":
         return jnp.asarray(settings.inv_temp, float)
-    calibrated = lax.stop_gradient(state.inv_temp)
+    found = lax.stop_gradient(state.inv_temp)
     if log_inv_temp is None:
-        return jnp.where(calibrated > 0, calibrated, jnp.nan)
+        return jnp.where(state.status == UNCALIBRATED, jnp.nan, found)
     learned = jnp.exp(log_inv_temp)
-    return jnp.where((state.status == CERTIFIED) & (learned < calibrated), calibrated, learned)
+    is_unsafe = learned > found if settings.limited.limits_above else learned < found
+    return jnp.where((state.status >= CALIBRATED) & is_unsafe, found, learned)
 
 
-def is_usable(settings: Settings, state: State) -> Any:
-    """Whether the layer may run without calibrating first."""
-    is_own = settings.temperature in ("fixed", "learned")
-    return (state.version == VERSION) & (is_own | (state.status != UNCALIBRATED))
+def reopened(state: State) -> State:
+    """The state in the present format, and with no certificate."""
+    is_old = state.version == 1  # Format 1 marked an unused slot by a spread of 0.
+    return state._replace(
+        version=jnp.where(is_old, VERSION, state.version),
+        status=jnp.minimum(state.status, RUNNING),
+        spreads=jnp.full_like(state.spreads, UNUSED),
+        thresholds=jnp.where(is_old & (state.spreads == 0), UNUSED, state.thresholds),
+        suspects=jnp.zeros_like(state.suspects),
+    )
+
+
+def certified(settings: Settings, state: State, inv_temp: Array, reported_tol: Array) -> State:
+    """The state with this λ and its certificate; with no λ if that is NaN."""
+    state, failed = reopened(state), jnp.isnan(inv_temp)
+    record = state.spreads.at[0].set(reported_tol)
+    for slot, value in _given_tolerances(settings, state).items():
+        record = record.at[slot].set(value)
+    return state._replace(
+        status=jnp.where(failed, UNCALIBRATED, np.int32(_checksum(settings))),
+        inv_temp=jnp.where(failed, 0, inv_temp),
+        spreads=jnp.where(failed, UNUSED, record),
+    )
+
+
+@jax.jit
+def is_certified(settings: Settings, state: State) -> Array:
+    """Whether the state was calibrated under these settings."""
+    matches = state.status == _checksum(settings)
+    for slot, value in _given_tolerances(settings, state).items():
+        matches &= jnp.isclose(state.spreads[..., slot], value, _SCHEDULE_ROUNDING, atol=0)
+    return matches
+
+
+def _given_tolerances(settings: Settings, state: State) -> dict[int, Array]:
+    goal = settings.goal(state.step)
+    slots = {} if settings.anneals else {0: goal.tol, -1: goal.rtol}
+    return {slot: x.astype(jnp.float32) for slot, x in slots.items() if x is not None}
+
+
+def _checksum(settings: Settings) -> int:
+    """Of the static settings that bear on the guarantee. Stored states rely on this very text."""
+    text = (
+        f"{settings.criterion} {settings.normalize} {float(settings.alpha)} {settings.axis} "
+        f"{settings.maximize} {settings.anneals} {settings.tol is None} {settings.rtol is None}"
+    )
+    return zlib.crc32(text.encode()) % 2**30 + 2**30
+
+
+def stored(settings: Settings, inv_temp: Array) -> Array:
+    """λ in the state's type, rounded to its safe side."""
+    return rounded(inv_temp, jnp.float32, up=not settings.limited.limits_above)
+
+
+def is_readable(state: State) -> Any:
+    """Whether this library knows the state's format."""
+    return (state.version >= 1) & (state.version <= VERSION)
 
 
 def check_parameter(settings: Settings, log_inv_temp: ArrayLike | None) -> None:
@@ -121,9 +183,9 @@ def check_state(settings: Settings, state: State, frozen: bool = False) -> None:
             f"state must be a jsoftmin.layer.State, got {type(state).__name__}. Start from "
             "`init(settings)`, or rebuild a restored dict with `State(**restored)`."
         )
-    if state.spreads.shape != (settings.window,):
+    if state.thresholds.shape != (settings.window,):
         raise ValueError(
-            f"state holds a window of shape {state.spreads.shape}, but the settings have "
+            f"state holds a window of shape {state.thresholds.shape}, but the settings have "
             f"window={settings.window}. Use the settings that made it, or vmap over an ensemble."
         )
     if state.inv_temp.dtype.itemsize < 4:
@@ -131,9 +193,9 @@ def check_state(settings: Settings, state: State, frozen: bool = False) -> None:
             f"state was cast to {state.inv_temp.dtype}, which rounds λ and voids its guarantee. "
             "Cast only the model's parameters, and leave the layer's state in float32."
         )
-    if not checks.is_traced(state.version) and np.asarray(state.version) != VERSION:
+    if not checks.is_traced(state.version) and not 1 <= np.asarray(state.version) <= VERSION:
         raise ValueError(
-            f"state has format version {state.version}, but this jsoftmin reads version {VERSION}. "
+            f"state has format version {state.version}, but this jsoftmin reads 1 to {VERSION}. "
             "Restore the whole state, with the jsoftmin that saved it."
         )
     needs_one = frozen and settings.temperature not in ("fixed", "learned")
@@ -143,8 +205,3 @@ def check_state(settings: Settings, state: State, frozen: bool = False) -> None:
             "costs, or train it on costs that have some spread. If it comes from a checkpoint, "
             "restore its state too: the temperature is not among the parameters."
         )
-
-
-def stored(x: Array) -> Array:
-    """`x` in the state's type, rounded up, which is the safe side for λ."""
-    return rounded(jnp.minimum(x, float(jnp.finfo(jnp.float32).max)), jnp.float32, up=True)

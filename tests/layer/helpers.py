@@ -1,23 +1,18 @@
 """What the tests of the layer and of its framework modules share."""
 
-import functools
-
-import jax
 import numpy as np
 from numpy.testing import assert_allclose
+from scipy.optimize import brentq
+from scipy.special import entr, softmax
 
 import jsoftmin as jsm
 from jsoftmin import layer
 from tests import oracle
 
-DEFAULT, RTOL = layer.configure(), layer.DEFAULT_RTOL
-ROWS, LENGTH = 256, 8
-LARGEST = np.finfo(np.float32).max
-# For programs that run once or twice, which take far longer to optimise than to run.
-QUICK = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    QUICK["xla_cpu_use_fusion_emitters"] = False
-quick_jit = functools.partial(jax.jit, compiler_options=QUICK)
+# One shape serves nearly all tests, which saves compiling. No step subsamples it.
+ROWS, LENGTH, RTOL = 64, 8, 0.2
+DEFAULT, RELATIVE = layer.configure(), layer.configure(rtol=RTOL)
+FIRST_SHARE, LAST_SHARE = 1 / (1 + np.exp(-6)), 1 / (1 + np.exp(4.5))
 
 
 def draw(seed=0, rows=ROWS, dtype=np.float32):
@@ -29,16 +24,19 @@ def train(costs, chosen=DEFAULT, state=None, **options):
     return layer.apply(chosen, state, costs, training=True, **options)
 
 
-def running(costs, chosen=DEFAULT, **options):
-    return float(train(costs, chosen, **options)[1].inv_temp)
+def running(costs, chosen=DEFAULT, state=None, **options):
+    return float(train(costs, chosen, state, **options)[1].inv_temp)
 
 
-def certify(costs, chosen=DEFAULT, **options):
-    return layer.calibrate(chosen, layer.init(chosen), costs, **options)
+def after(steps, costs, chosen=DEFAULT, state=None):
+    """The state after some steps on one batch."""
+    for _ in range(steps):
+        state = train(costs, chosen, state)[1]
+    return state
 
 
-def both(costs, chosen=DEFAULT):
-    return np.array([running(costs, chosen), certify(costs, chosen)[0].inv_temp])
+def certify(costs, chosen=DEFAULT, state=None, **options):
+    return layer.calibrate(chosen, layer.init(chosen) if state is None else state, costs, **options)
 
 
 def spreads(costs):
@@ -51,6 +49,14 @@ def exact_quantile(costs, rtol=RTOL):
     return np.sort(scores)[jsm.conformal_rank(len(costs), 0.1) - 1]
 
 
-def assert_same(state, expected):
+def mean_entropy(costs, inv_temp):
+    return entr(softmax(-float(inv_temp) * costs.astype(np.float64), -1)).sum(-1).mean()
+
+
+def at_entropy(costs, nats):
+    return np.exp(brentq(lambda x: mean_entropy(costs, np.exp(x)) - nats, -30, 30))
+
+
+def assert_same(state, expected, rtol=2e-5):
     for name, a, b in zip(state._fields, state, expected, strict=True):
-        assert_allclose(a, b, rtol=2e-5, err_msg=name)
+        assert_allclose(a, b, rtol=rtol, err_msg=name)

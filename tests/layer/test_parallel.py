@@ -9,16 +9,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 from jsoftmin import layer
-from tests.layer.helpers import (
-    DEFAULT,
-    ROWS,
-    assert_same,
-    certify,
-    draw,
-    exact_quantile,
-    quick_jit,
-    train,
-)
+from tests.layer.helpers import DEFAULT, RELATIVE, ROWS, assert_same, certify, draw, running, train
 
 
 def two_devices(axis_type=AxisType.Explicit):
@@ -36,26 +27,28 @@ def test_a_vmap_over_instances_is_a_batch():
         return values.sum(), state
 
     costs = uneven()
-    (total, state), gradient = quick_jit(jax.value_and_grad(loss, has_aux=True))(costs)
+    (total, state), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(costs)
     values, expected = train(costs)
     assert_same(state, expected)
     assert_allclose(total, values.sum(), rtol=1e-5)
     assert_allclose(gradient.sum(-1), 1, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_ensembles_and_independent_runs_stay_apart():
     costs, fresh = np.stack([draw(), 100 * draw()]), layer.init(DEFAULT)
-    states = quick_jit(jax.vmap(train))(costs)[1]
-    assert_allclose(states.inv_temp, exact_quantile(draw()) / np.array([1, 100]), rtol=1e-4)
+    states = jax.jit(jax.vmap(train))(costs)[1]
+    assert_allclose(states.inv_temp, running(draw()) / np.array([1, 100]), rtol=1e-3)
     assert layer.kind(DEFAULT, states) == ["running", "running"]
     members = jax.tree.map(lambda x: jnp.stack([x, x]), fresh)
-    step = quick_jit(jax.vmap(lambda x, y: train(x, state=y)[1]))
+    step = jax.jit(jax.vmap(lambda x, y: train(x, state=y)[1]))
     first, second = step(costs[:, 0], members).inv_temp
-    assert_allclose(first / second, 100, rtol=1e-4)
+    assert_allclose(first / second, 100, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_named_vmap_pools_batches_and_their_gradients():
-    costs = uneven().reshape(32, 8, -1)
+    costs = uneven().reshape(8, 8, -1)
     named = layer.configure(gradient="implicit", axis_name="batch")
 
     def loss(costs):
@@ -63,20 +56,21 @@ def test_a_named_vmap_pools_batches_and_their_gradients():
         values, state = call(costs)
         return values.sum(), state
 
-    (total, state), gradient = quick_jit(jax.value_and_grad(loss, has_aux=True))(costs)
-    assert_same(state, train(uneven())[1])
+    (total, state), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(costs)
+    assert_same(state, train(uneven(), RELATIVE)[1])
     # With λ moving, the output is homogeneous in the costs, and Euler's identity holds.
     assert_allclose(np.sum(gradient * costs), total, rtol=1e-4)
     with pytest.raises(ValueError, match="same axis_name"):
-        quick_jit(jax.vmap(lambda x: train(x, layer.configure(gradient="implicit"))))(costs[0])
+        jax.jit(jax.vmap(lambda x: train(x, layer.configure(gradient="implicit"))))(costs[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_costs_are_not_gathered_and_nothing_retraces(axis_type):
     mesh, costs, traces = two_devices(axis_type), uneven(16 * ROWS), []
-    expected = quick_jit(train)(costs)[1]
+    expected = jax.jit(train)(costs)[1]
 
-    @quick_jit
+    @jax.jit
     def step(state, costs):
         traces.append(1)
         return train(costs, state=state)[1]
@@ -91,21 +85,25 @@ def test_sharded_costs_are_not_gathered_and_nothing_retraces(axis_type):
     assert len(traces) == 1
 
 
-def test_replicas_in_shard_map_agree_without_being_told():
+@pytest.mark.slow
+@pytest.mark.parametrize("chosen", [DEFAULT, RELATIVE], ids=["annealed", "rtol"])
+def test_replicas_in_shard_map_agree_without_being_told(chosen):
     def replica(state, costs, held_out):
-        state = train(costs, state=state)[1]
-        return state, layer.calibrate(DEFAULT, state, held_out)[0]
+        state = train(costs, chosen, state)[1]
+        return certify(held_out, chosen, state)
 
     costs = uneven(16 * ROWS)
     mapped = jax.shard_map(
         replica, mesh=two_devices(), in_specs=(P(), P("x"), P("x")), out_specs=P()
     )
     shards = (jax.device_put(x, NamedSharding(two_devices(), P("x"))) for x in (costs, uneven()))
-    state, result = quick_jit(mapped)(layer.init(DEFAULT), *shards)
-    assert_same(state, quick_jit(train)(costs)[1])
-    assert_same(result, certify(uneven())[0])
+    result, state = jax.jit(mapped)(layer.init(DEFAULT), *shards)
+    expected = certify(uneven(), chosen, train(costs, chosen)[1])
+    assert_same(result, expected[0])
+    assert_same(state, expected[1])
 
 
+@pytest.mark.slow
 def test_pmap_must_be_told():
     def replicas(chosen):
         step = jax.pmap(lambda x: train(x, chosen)[1], "x", devices=jax.devices("cpu"))

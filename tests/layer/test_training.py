@@ -1,71 +1,43 @@
-"""The default layer trains k-means on the digits, whatever the units of its costs."""
+"""The layer in whole training runs, on tasks of the benchmark."""
 
-import jax
-import jax.numpy as jnp
+import functools
+
 import numpy as np
-import optax
+import pytest
 from numpy.testing import assert_allclose
-from sklearn.datasets import load_digits
 
 import jsoftmin as jsm
+from benchmarks import layer_tasks
+from benchmarks.layer_trials import over_seeds, trial
 from jsoftmin import layer
-from tests import oracle
 
-HEADS, STEPS, BATCH, SEEDS = 10, 400, 64, 3
-UNITS = (0.01, 1.0, 100.0)
-SETTINGS = layer.configure()
+pytestmark = pytest.mark.slow
 
 
-def costs_of(heads, targets, unit):
-    return unit * ((heads - targets[:, None]) ** 2).sum(-1)
+def loss_with(settings, task):
+    reduce = functools.partial(layer.apply, settings, training=True)
+    inv_temp = functools.partial(layer.inv_temp, settings)
+    return over_seeds(functools.partial(trial, task, reduce, inv_temp, layer.init(settings)))()
 
 
-def trainer(reduce):
-    @jax.jit
-    def train(heads, batches, unit):
-        # Adam's eps has the units of a gradient.
-        optimizer = optax.adam(optax.cosine_decay_schedule(0.03, STEPS), eps=1e-8 * unit)
-
-        def loss(heads, state, batch):
-            values, state = reduce(state, costs_of(heads, batch, unit))
-            return values.mean(), state
-
-        def step(carry, batch):
-            heads, moments, state = carry
-            grads, state = jax.grad(loss, has_aux=True)(heads, state, batch)
-            updates, moments = optimizer.update(grads, moments)
-            return (optax.apply_updates(heads, updates), moments, state), None
-
-        start = heads, optimizer.init(heads), layer.init(SETTINGS)
-        return jax.lax.scan(step, start, batches)[0][::2]
-
-    return train
+def test_heads_that_start_far_away_come_into_use(rng):
+    task = layer_tasks.blobs_from_afar(rng)
+    hard = loss_with(layer.configure(inv_temp=np.inf), task)
+    assert loss_with(layer.configure(), task) < hard / 5
 
 
-def test_training_in_any_units(rng):
-    soft = trainer(lambda state, costs: layer.apply(SETTINGS, state, costs, training=True))
-    hard = trainer(lambda state, costs: (jnp.min(costs, -1), state))
-    digits = rng.permutation(np.float32(load_digits().data / 16))
-    seen, test = np.split(digits, [1200])
-    shares = []
-    for _ in range(SEEDS):
-        start = rng.normal(0, 0.1, (HEADS, 64)).astype(np.float32)
-        batches, losses = rng.choice(seen, (STEPS, BATCH)), []
-        for unit in UNITS:
-            heads, state = soft(start, batches, unit)
-            heads = np.asarray(heads)
-            costs = costs_of(heads, test, unit)
-            losses.append(costs.min(-1).mean() / unit)
-            assert np.sum(np.bincount(costs.argmin(-1)) > len(test) / 100) >= 0.7 * HEADS
-            assert np.sort(costs_of(heads, heads, 1), -1)[:, 1].min() > 0.5
-        assert_allclose(losses, losses[1], rtol=0.01)
-        assert max(losses) < 0.9 * costs_of(hard(start, batches, 1.0)[0], test, 1).min(-1).mean()
+def test_spare_heads_do_not_merge(rng):
+    task = layer_tasks.spare_heads(rng)
+    hard = loss_with(layer.configure(inv_temp=np.inf), task)
+    assert loss_with(layer.configure(), task) < 1.1 * hard
 
-        for _ in range(30):  # The unseen digits are the population.
-            result, state = layer.calibrate(SETTINGS, state, rng.choice(costs, 256))
-            allowed = layer.DEFAULT_RTOL * (costs - costs.min(-1, keepdims=True)).mean(-1)
-            shares.append(np.mean(oracle.errors(costs, result.inv_temp) <= allowed))
-        found = jsm.coverage(costs, result.inv_temp, rtol=layer.DEFAULT_RTOL)
-        assert_allclose(found, shares[-1], atol=1e-3)
-    # The guarantee is an average over calibration sets; this allows three standard errors.
-    assert 0.9 - 3 * np.std(shares) / len(shares) ** 0.5 <= np.mean(shares) < 0.93
+
+@pytest.mark.parametrize("noise", [0.7, 2.0])
+def test_a_contrastive_loss_does_not_run_away(noise, rng):
+    task = layer_tasks.contrastive(rng, noise)
+
+    def fixed(state, costs):
+        return jsm.log_gibbs_weights(costs, 1.0), state
+
+    expected = over_seeds(functools.partial(trial, task, fixed, lambda _: 1.0, None))()
+    assert_allclose(loss_with(layer.configure(output="log_weights"), task), expected, rtol=0.15)

@@ -1,0 +1,83 @@
+"""The default temperature: it holds the Gibbs weights at a falling share of their entropy range.
+
+Entropy has no units and no offset, and it corrects itself: heads that merge raise λ, which parts
+them. The constants come from the tuning tasks of ``benchmarks.layer_trials``.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import logit
+
+from jsoftmin._base.arrays import is_positive_and_finite
+from jsoftmin._calibrate.mean import mean_value, solve_mean
+from jsoftmin._criteria.entropy import ENTROPY
+from jsoftmin._quantile.pool import Pool, Sample
+from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._threshold.goal import Goal
+from jsoftmin.layer._penalties import JUMP
+from jsoftmin.layer._settings import Settings
+from jsoftmin.layer._state import RUNNING, UNCALIBRATED, State
+
+# The share's log-odds fall from the first to the last, linearly in log(1 + step/_EARLY_STEPS).
+_FIRST_LOG_ODDS, _LAST_LOG_ODDS, _EARLY_STEPS = 6.0, -4.5, 10.0
+
+# A loss on the weights rescales the costs to get the sharpness it wants, and a λ that kept
+# following would chase it without end. So λ settles early, and then falls only to avert collapse.
+_SETTLING_PROGRESS, _SETTLING_SHARE, _COLLAPSED_SHARE = 0.25, 0.2, 0.01
+
+# The share's log-odds fall by 1 to 2 for each unit of log λ. Near the target, one step along that
+# slope does as well as the solver, since the result is averaged over batches anyway.
+_SLOPE, _NEAR = 1.5, 3.0
+
+_LONGEST_LAG = math.log(30)  # However the scale jumps, λ stays within this of the batch's own.
+
+
+def anneal(settings: Settings, state: State, excess: Array, typical: Array) -> State:
+    """Moves λ towards the one that meets the schedule on this matrix of excess costs."""
+    step = state.step.astype(jnp.float32)
+    length = jnp.asarray(settings.anneal_steps, jnp.float32)
+    progress = jnp.minimum(jnp.log1p(step / _EARLY_STEPS) / jnp.log1p(length / _EARLY_STEPS), 1)
+    is_settled = (progress > _SETTLING_PROGRESS) & (settings.output != "value")
+    if settings.output == "value":
+        share = jax.nn.sigmoid(_FIRST_LOG_ODDS + (_LAST_LOG_ODDS - _FIRST_LOG_ODDS) * progress)
+    else:
+        share = jnp.where(is_settled, _COLLAPSED_SHARE, _SETTLING_SHARE)
+    has_past = (state.status != UNCALIBRATED) & is_positive_and_finite(state.inv_temp)
+    real = jnp.where(excess <= JUMP * typical, excess, jnp.inf)
+    wanted, n = _at_share(real, share, jnp.where(has_past, state.inv_temp, 0))
+
+    # A moving average of log λ, in which the past weighs as much as a window of instances.
+    past = jnp.where(has_past, state.inv_temp, wanted)
+    memory = jnp.minimum(settings.window / (settings.window + n), step / (step + 1))
+    lag = jnp.clip(memory * jnp.log(past / wanted), -_LONGEST_LAG, _LONGEST_LAG)
+    found = jnp.where(is_settled & (past < wanted), past, wanted * jnp.exp(lag))
+
+    moved = state._replace(
+        status=jnp.full_like(state.status, RUNNING), inv_temp=found, step=state.step + 1
+    )
+    # With no spread λ changes no weight, so the schedule waits for some.
+    accepted = (n > 0) & is_positive_and_finite(found)
+    return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), moved, state)
+
+
+def _at_share(excess: Array, share: Array, guess: Array) -> tuple[Array, Array]:
+    """The λ whose mean entropy is this share of the way up its range, and how many have a range."""
+    ties, finite = (jnp.sum(x, -1, excess.dtype) for x in (excess == 0, excess < jnp.inf))
+    has_range = finite > ties
+    sample = Sample(Pool(), has_range)
+    least, most = sample.mean(jnp.log(ties)), sample.mean(jnp.log(finite))
+    given = Arguments(jnp.where(has_range[:, None], excess, jnp.inf), None, None, 1, False)
+    share, guess = share.astype(excess.dtype), guess.astype(excess.dtype)
+
+    entropy, _ = mean_value(ENTROPY, given.candidates(), guess)
+    miss = logit((entropy - least) / (most - least)) - logit(share)
+    goal = Goal(least + share * (most - least), None, ENTROPY)
+    root = lax.cond(
+        (guess > 0) & (jnp.abs(miss) < _NEAR),
+        lambda: guess * jnp.exp(miss / _SLOPE),
+        lambda: solve_mean(given, goal, Pool()),
+    )
+    return root.astype(jnp.float32), sample.size.astype(jnp.float32)

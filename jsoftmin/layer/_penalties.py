@@ -1,0 +1,57 @@
+"""Tells penalties from real costs by a huge relative jump, with no regard to units or digits."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsoftmin._backend.mesh import count
+from jsoftmin._backend.selection import kth_smallest
+from jsoftmin._base.arrays import is_positive_and_finite, ratio
+from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._threshold.goal import Goal
+from jsoftmin._threshold.threshold import solve_batch
+
+# A penalty's excess is over this many times the mean excess of the batch's cheaper costs.
+JUMP = 200.0
+
+
+def excess_of(candidates: Candidates) -> Array:
+    """The excess costs; +inf for an absent candidate, and throughout an invalid instance."""
+    tile = Tile(candidates)
+    excess = tile.if_present(tile.gap, jnp.inf)
+    return jnp.where(tile.is_invalid(tile.sum(tile.excess)), jnp.inf, excess)
+
+
+def typical_spread(excess: Array) -> Array:
+    """The mean positive excess of a matrix of instances, without its penalties; 0 if there is none.
+
+    It starts at the gap to the runner-up, which a third of the instances must have free of
+    penalties, and takes in dearer costs until it meets a jump.
+    """
+    counted = is_positive_and_finite(excess)
+    gaps = jnp.min(jnp.where(counted, excess, jnp.inf), -1)
+    start = kth_smallest(gaps, count(gaps < jnp.inf) // 3 + 1)
+
+    def widen(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        near = counted & (excess <= JUMP * pair[1])
+        mean = jnp.sum(ratio(jnp.where(near, excess, 0), count(near).astype(excess.dtype)))
+        return pair[1], jnp.maximum(mean, pair[1])
+
+    start = jnp.where(start < jnp.inf, start, 0)
+    return lax.while_loop(lambda pair: pair[1] > pair[0], widen, (jnp.zeros_like(start), start))[1]
+
+
+def guarded_thresholds(goal: Goal, candidates: Candidates, typical: Array) -> Array:
+    """The thresholds, with penalties left out of `rtol`'s spread as +inf is.
+
+    That only lowers tolerances. So whatever data `typical` comes from, no threshold falls, and
+    their quantile keeps the guarantee of the unguarded one.
+    """
+    real = candidates
+    if goal.rtol is not None:
+        limit = jnp.where(typical > 0, JUMP * typical.astype(candidates.costs.dtype), jnp.inf)
+        kept = ~(Tile(lax.stop_gradient(candidates)).gap > limit)
+        where = kept if candidates.where is None else kept & candidates.where
+        real = dataclasses.replace(candidates, where=where)
+    return solve_batch(goal.criterion, candidates, goal.tolerance(real))
