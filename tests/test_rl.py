@@ -132,6 +132,80 @@ def test_an_unconverged_solve_says_so_and_can_be_resumed():
     assert warm.num_steps < cold.num_steps / 10
 
 
+def test_each_state_settles_on_its_own_scale():
+    chance = np.zeros((3, 3, 3))
+    chance[0, 0, 1] = chance[1, :, 1] = chance[0, 2, 2] = 1
+    mdp = rl.make_mdp([[1, 10, 1], [1, 1, 1], [1e15] * 3], chance, 0.99)
+    for start in None, [1e15] * 3:
+        solution = rl.value_iteration(mdp, np.inf, initial_values=start)
+        assert solution.converged
+        np.testing.assert_allclose(solution.values, [10, 100, 1e15], 1e-4)
+        np.testing.assert_array_equal(solution.policy[0], [0, 1, 0])
+    np.testing.assert_allclose(rl.policy_values(mdp, np.eye(3)[[0] * 3]), [100, 100, 1e15], 1e-4)
+
+    # The two large values circle in their last digits, long before the small one has settled.
+    costs = np.repeat([[1.1e15], [-1.3e15], [1.0]], 3, 1)
+    mdp = rl.make_mdp(costs, np.eye(3)[[[1] * 3, [0] * 3, [2] * 3]], 0.99)
+    exact = np.linalg.solve(np.eye(3) - 0.99 * np.eye(3)[[1, 0, 2]], costs[:, 0])
+    np.testing.assert_allclose(rl.value_iteration(mdp, np.inf).values, exact, 1e-4)
+
+
+def stay_or_leave(stay, leave=-2.0):
+    return rl.make_mdp([[stay, leave]], [[[1.0], [0.0]]], 1.0, maximize=True)
+
+
+def test_an_undiscounted_unnormalised_value_and_its_derivatives(dtype):
+    def value(stay, inv_temp):
+        return rl.value_iteration(stay_or_leave(stay), inv_temp, normalize=False).values[0]
+
+    found, slopes = jax.jit(jax.value_and_grad(value, (0, 1)))(dtype(-1), dtype(1))
+    stays = 1 / (np.e - 1)  # V = −2 − log(1 − exp(λ·stay))/λ.
+    expected = -2 - np.log(1 - 1 / np.e), stays, np.log(1 - 1 / np.e) - stays
+    assert_close((found, *slopes), expected, dtype)
+    assert f"{found:.4f}" == "-1.5413"
+
+
+@pytest.mark.parametrize("inv_temp", [0.0, 2.0, np.inf])
+def test_undiscounted_episodes_are_exact(dtype, inv_temp):
+    arguments = problem(1, dtype, 1.0)
+    solution = rl.value_iteration(rl.make_mdp(**arguments), inv_temp)
+    assert solution.converged
+    assert_close(solution.values, Exact(**arguments).solve(inv_temp)[0], dtype)
+
+
+def test_the_unnormalised_backup_adds_an_entropy_bonus():
+    arguments = problem(0, np.float32) | {"weights": None}
+    solution = rl.value_iteration(rl.make_mdp(**arguments), 2.0, normalize=False)
+    bonus = np.log(arguments["where"].sum(-1, keepdims=True)) / 2
+    exact = Exact(**arguments | {"costs": arguments["costs"] - bonus, "weights": 1.0})
+    assert_close(solution.values, exact.solve(2.0)[0], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("stay", "leave", "inv_temp"),
+    [(1.0, -2.0, np.inf), (0.0, -2.0, np.inf), (0.0, -2.0, 1.0), (-1.0, -np.inf, 1.0)],
+    ids=["gainful", "free", "entropy", "trapped"],
+)
+def test_a_loop_without_end_is_reported(stay, leave, inv_temp):
+    mdp = stay_or_leave(stay, leave)
+    solution = rl.value_iteration(mdp, inv_temp, normalize=False)
+    assert not solution.converged
+    assert np.isnan(solution.values).all()
+    limited = rl.value_iteration(mdp, inv_temp, normalize=False, max_steps=10)
+    assert not limited.converged
+    assert np.isfinite(limited.values).all()
+
+
+def test_undiscounted_policies_must_end_and_have_no_certificate():
+    mdp = stay_or_leave(-1.0)
+    assert_close(rl.policy_values(mdp, [[0.75, 0.25]]), [-5], np.float32)
+    with pytest.raises(ValueError, match="must end the episode"):
+        rl.policy_values(mdp, [[1.0, 0.0]])
+    with pytest.raises(ValueError, match="below 1 for a certificate"):
+        rl.certificate(mdp, [-2.0], [[0.0, 1.0]])
+    assert min(jax.jit(rl.certificate)(stay_or_leave(0.0), np.zeros(1), np.eye(2)[:1])) == np.inf
+
+
 @pytest.mark.slow_except("float32")
 def test_the_policys_own_occupancy_would_certify_a_falsehood(dtype):
     """The start leads to A, whose soft value hides its free action, or to the mediocre B."""
@@ -280,7 +354,7 @@ def test_traced_nonsense_spoils_its_own_process_alone():
     good = {name: fixed.pop(name) for name in ("costs", "transitions", "discount", "next_states")}
     good |= {"weights": fixed.pop("weights"), "inv_temp": np.ones(S, np.float32)}
     faults = [("costs", np.nan), ("costs", -np.inf), ("transitions", -0.1), ("transitions", 1.5)]
-    faults += [("discount", 1), ("next_states", S), ("weights", -1), ("inv_temp", -1)]
+    faults += [("discount", 1.5), ("next_states", S), ("weights", -1), ("inv_temp", -1)]
     batch = {name: np.stack([x] * (len(faults) + 1)) for name, x in good.items()}
     for row, (name, value) in enumerate(faults, 1):
         batch[name][(row, *[0] * good[name].ndim)] = value
@@ -313,7 +387,10 @@ def test_half_precision_rows_that_round_past_one_still_contract():
         ({"transitions": [[1.0, 1.0]]}, r"transitions has shape \(1, 2\)"),
         ({"transitions": [[[1.0], [-1.0]]]}, "transitions must be non-negative"),
         ({"transitions": [[[1.0], [1.5]]]}, "at most 1, got 1.5"),
-        ({"discount": 1.0}, "discount must be .* below 1, got 1.0"),
+        ({"discount": 1.5}, "discount must be from 0 to 1, got 1.5"),
+        ({"costs": [[1.7e9, 1.7e9 + 1]]}, "differences float32 would change"),
+        ({"costs": [[2**32, 2**32 + 1]]}, "differences float32 would change"),
+        ({"costs": np.ma.masked_equal([[0.0, 9]], 9)}, "masked array"),
         ({"discount": [0.5]}, "discount must be a scalar"),
         ({"next_states": [[[0], [1]]]}, "next_states must be from 0 to 0"),
         ({"next_states": [[[0], [2**32]]]}, "next_states must be from 0 to 0"),
@@ -328,11 +405,17 @@ def test_a_bad_process_is_refused(change, message):
         rl.make_mdp(**good | change)
 
 
+def with_prior(mdp):
+    return rl.make_mdp(mdp.costs, mdp.transitions, mdp.discount, weights=[1, 2])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda mdp: rl.value_iteration(mdp.costs, 1.0), "mdp must be an MDP"),
         (lambda mdp: rl.value_iteration(mdp, -1.0), "inv_temp must be"),
+        (lambda mdp: rl.value_iteration(mdp, 0.0, normalize=False), "inv_temp must be positive"),
+        (lambda mdp: rl.value_iteration(with_prior(mdp), 1.0, normalize=False), "no weights"),
         (lambda mdp: rl.value_iteration(mdp, 1.0, max_steps=-1), "max_steps must be at least 0"),
         (lambda mdp: rl.value_iteration(mdp, 1.0, max_steps=1.5), "max_steps must be one integer"),
         (lambda mdp: rl.value_iteration(mdp, 1.0, initial_values=[0, 0]), "initial_values has"),

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Values, require_if_concrete
 from jsoftmin._base.margins import noise
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import relax
+from jsoftmin.rl._fixed_point import iterate
 from jsoftmin.rl._mdp import MDP, check_mdp, check_values, expect, look_ahead, with_policy
 
 
@@ -52,6 +53,9 @@ def certificate(mdp: MDP, values: Values, policy: Values) -> Certificate:
       A `Certificate`, which allows for rounding and has no derivatives. It is +inf unless
       `values` is infinite at exactly the states where V* is.
 
+    Raises:
+      ValueError: If γ = 1. A traced γ of 1 gives +inf.
+
     Examples:
       >>> from jsoftmin import rl
       >>> mdp = rl.make_mdp([[1.0, 2.0]], [[[1.0], [1.0]]], discount=0.5)
@@ -60,6 +64,8 @@ def certificate(mdp: MDP, values: Values, policy: Values) -> Certificate:
       3.000 1.000
     """
     check_mdp(mdp)
+    rule = "below 1 for a certificate, since nothing else bounds the length of the best episodes"
+    require_if_concrete("discount", mdp.discount, lambda x: x != 1, rule)
     return _certify(mdp, check_values(mdp, "values", values), with_policy(mdp, policy).weights)
 
 
@@ -98,7 +104,7 @@ def _certify(mdp: MDP, values: Array, policy: Array) -> Certificate:
 
     def finish(bound: Array) -> Array:
         bound = jnp.where(is_dead.all(), 0, jnp.maximum(bound, 0))
-        bound = jnp.where((jnp.isinf(values) == is_dead).all(), bound, jnp.inf)
+        bound = jnp.where((jnp.isinf(values) == is_dead).all() & (mdp.discount < 1), bound, jnp.inf)
         return jnp.where(is_bad, jnp.nan, bound)
 
     return Certificate(finish(jnp.maximum(above, below)), finish(regret))
@@ -106,12 +112,9 @@ def _certify(mdp: MDP, values: Array, policy: Array) -> Certificate:
 
 def _dead_ends(mdp: MDP) -> Array:
     """Where V* is infinite. The values cannot tell: inf on a closed loop has no residual."""
-    zero = jnp.zeros((), mdp.costs.dtype)
 
-    def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        marks = jnp.where(state[0], -jnp.inf if mdp.maximize else jnp.inf, zero)
-        is_dead = state[0] | Tile(look_ahead(mdp, marks)).is_empty()[:, 0]
-        return is_dead, (is_dead != state[0]).any()
+    def spread(marks: Array) -> Array:
+        is_dead = Tile(look_ahead(mdp, marks)).is_empty()[:, 0]
+        return jnp.where(is_dead, -jnp.inf if mdp.maximize else jnp.inf, marks)
 
-    none = jnp.zeros_like(mdp.costs[:, 0], bool)
-    return lax.while_loop(lambda state: state[1], spread, (none, ~none.any()))[0]
+    return jnp.isinf(iterate(spread, jnp.zeros_like(mdp.costs[:, 0]))[0])

@@ -1,4 +1,4 @@
-"""Iterates a contraction until rounding stops it, and solves linear systems in that way."""
+"""Iterates a monotone map until rounding stops it, and solves linear systems in that way."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._base.checks import MAX_COUNT
 
-class Iterate(NamedTuple):
-    """A point, and the record of the steps that led to it."""
+# Rounding can leave the iterates circling for ever. Once it may have, they are allowed only to
+# rise, and then only to fall. Each of those phases must end, with every entry on its own scale.
+_FREE, _RISING, _FALLING, _SETTLED = range(4)
 
+
+class _Iterate(NamedTuple):
     point: Array
     num_steps: Array
-    is_settled: Array
-    smallest: Array
-    largest: Array
-    stalled: Array
+    phase: Array
+    largest_move: Array
 
 
 def distance(a: Array, b: Array) -> Array:
@@ -25,45 +27,43 @@ def distance(a: Array, b: Array) -> Array:
 
 
 def iterate(
-    step: Callable[[Array], Array], start: Array, modulus: Array, max_steps: Array | None = None
-) -> Iterate:
-    """Applies `step` until the point settles, turns NaN or has taken `max_steps`."""
+    step: Callable[[Array], Array], start: Array, max_steps: Array | int = MAX_COUNT
+) -> tuple[Array, Array, Array]:
+    """The last point, the number of steps, and whether it settled. One NaN spoils all entries."""
     eps = float(jnp.finfo(start.dtype).eps)
 
-    def advance(last: Iterate) -> Iterate:
-        point = step(last.point)
-        moves = distance(point, last.point)
-        move = moves.max()
-        spreading = move == jnp.inf
-        largest = jnp.maximum(last.largest, jnp.where(spreading, 0, move))
-        # A contraction's moves shrink at every step. If they stop doing so, they are rounding.
-        stalled = jnp.where((move < last.smallest) | spreading, 0, last.stalled + 1)
-        # The floor is for a limit of 0, which no relative test would reach.
-        tiny = (moves <= eps * jnp.abs(point)) | (moves <= eps * eps * largest)
-        is_settled = (tiny.all() & ~spreading) | ((1 - modulus) * stalled.astype(move.dtype) > 2)
-        smallest = jnp.where(spreading, jnp.inf, jnp.minimum(last.smallest, move))
-        return Iterate(point, last.num_steps + 1, is_settled, smallest, largest, stalled)
+    def advance(last: _Iterate) -> _Iterate:
+        point, num_steps = step(last.point), last.num_steps + 1
+        is_held = jnp.where(last.phase == _RISING, point < last.point, point > last.point)
+        point = jnp.where(is_held & (last.phase != _FREE), last.point, point)
+        moves, ulp = distance(point, last.point), jnp.where(jnp.isinf(point), 0, eps * abs(point))
+        move, is_still = moves.max(), (moves <= ulp).all()
+        may_circle = (move >= last.largest_move) & (move / num_steps.astype(move.dtype) < ulp.max())
+        if_free = jnp.where(is_still, _SETTLED, may_circle.astype(jnp.int32))
+        phase = jnp.where(last.phase == _FREE, if_free, last.phase + is_still.astype(jnp.int32))
+        return _Iterate(point, num_steps, phase, move)
 
-    def goes_on(last: Iterate) -> Array:
-        going = ~last.is_settled & ~jnp.isnan(last.point).any() & (modulus < 1)
-        return going if max_steps is None else going & (last.num_steps < max_steps)
+    def goes_on(last: _Iterate) -> Array:
+        return (
+            (last.phase != _SETTLED) & ~jnp.isnan(last.point).any() & (last.num_steps < max_steps)
+        )
 
     zero = jnp.zeros_like(start).sum()
     count = zero.astype(jnp.int32)
-    last = lax.while_loop(
-        goes_on, advance, Iterate(start, count, zero > 0, zero + jnp.inf, zero, count)
-    )
-    is_bad = jnp.isnan(last.point).any() | ~(modulus < 1)
-    return last._replace(
-        point=jnp.where(is_bad, jnp.nan, last.point), is_settled=last.is_settled & ~is_bad
-    )
+    last = lax.while_loop(goes_on, advance, _Iterate(start, count, count, zero + jnp.inf))
+    is_bad = jnp.isnan(last.point).any()
+    return jnp.where(is_bad, jnp.nan, last.point), last.num_steps, last.phase == _SETTLED
 
 
-def accumulate(linear: Callable[[Array], Array], source: Array, modulus: Array) -> Array:
-    """Solves x = source + linear(x). Its derivatives and its transpose are solves too."""
+def accumulate(linear: Callable[[Array], Array], source: Array, max_steps: Array) -> Array:
+    """Solves x = source + linear(x), or gives NaN. Its derivatives and transpose are solves too."""
 
     def solver(apply: Callable[[Array], Array]) -> Callable[..., Array]:
-        return lambda _, b: iterate(lambda x: b + apply(x), b, modulus).point
+        def solve(_: object, b: Array) -> Array:
+            x, _, is_settled = iterate(lambda x: b + apply(x), b, max_steps)
+            return jnp.where(is_settled, x, jnp.nan)
+
+        return solve
 
     def transposed(y: Array) -> Array:
         return jax.linear_transpose(linear, y)(y)[0]

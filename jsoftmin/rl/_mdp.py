@@ -14,6 +14,8 @@ from jsoftmin._base.checks import Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
 
+ROW_SLACK = 1e-5  # A row of transitions that sums to within this of 1 may be 1 but for rounding.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +50,7 @@ def make_mdp(
       costs: The expected cost of each action, of shape (S, A). +inf forbids an action.
       transitions: The chance of each next state, of shape (S, A, S), or (S, A, K) with
         `next_states`. Whatever a row lacks of 1 is the chance that the episode ends.
-      discount: γ, a scalar in [0, 1).
+      discount: γ, a scalar in [0, 1]. It may be 1 only if episodes end.
       next_states: The state that each entry of `transitions` leads to. States may repeat, and an
         entry of probability 0 may hold any integer.
       weights: The prior over actions, of shape (A,) or (S, A), as in `jsoftmin.softmin`.
@@ -65,7 +67,10 @@ def make_mdp(
       >>> print(f"{rl.value_iteration(cycle, 1.0).values[0]:.3f}")
       4.000
     """
-    costs = checks.as_floats("costs", costs)
+    exact = checks.as_real("costs", costs)
+    costs = checks.as_floats("costs", exact)
+    if isinstance(exact, np.ndarray):
+        checks.refuse_narrowing("costs", exact.ravel(), costs.dtype)
     if costs.ndim != 2 or 0 in costs.shape:
         raise ValueError(
             f"costs must have shape (states, actions), with one of each or more, got {costs.shape}."
@@ -83,7 +88,7 @@ def make_mdp(
         ("transitions", "non-negative, unless masked with `where`"),
         ("transitions summed over next states", "at most 1"),
         ("next_states", f"from 0 to {len(costs) - 1} wherever the probability is not 0"),
-        ("discount", f"at least 0 and, in {mdp.costs.dtype}, below 1"),
+        ("discount", "from 0 to 1"),
     ]
     for (name, rule), (values, valid) in zip(rules, findings, strict=True):
         if not checks.is_traced(valid):
@@ -163,7 +168,7 @@ def _assemble(
     """The process, and each quantity that has a rule with where it keeps to it."""
     actions = given.candidates()
     costs, dtype = actions.costs, actions.costs.dtype
-    slack = max(float(jnp.finfo(transitions.dtype).eps), 1e-5)
+    slack = max(float(jnp.finfo(transitions.dtype).eps), ROW_SLACK)
     transitions, discount = transitions.astype(dtype), discount.astype(dtype)
     if actions.where is not None:
         transitions = jnp.where(actions.where[..., None], transitions, 0)
@@ -175,7 +180,7 @@ def _assemble(
         (transitions, transitions >= 0),
         (total, total <= 1 + slack),
         (index, in_range if next_states is None else in_range | (transitions == 0)),
-        (discount, (discount >= 0) & (discount < 1)),
+        (discount, (discount >= 0) & (discount <= 1)),
     ]
     findings = lax.stop_gradient(findings)
     is_valid = jnp.stack([valid.all() for _, valid in findings]).all()
@@ -204,10 +209,8 @@ def check_values(mdp: MDP, name: str, values: Values) -> Array:
     array = checks.as_floats(name, values).astype(mdp.costs.dtype)
     if array.shape != mdp.costs.shape[:1]:
         raise ValueError(f"{name} has shape {array.shape}. Give one a state, {len(mdp.costs)}.")
-    if not checks.is_traced(array):
-        known = np.asarray(array)
-        valid = (-known if mdp.maximize else known) > -np.inf
-        checks.require(name, known, valid, f"finite or {'-' if mdp.maximize else '+'}inf")
+    sign, rule = (-1, "finite or -inf") if mdp.maximize else (1, "finite or +inf")
+    checks.require_if_concrete(name, array, lambda x: sign * x > -np.inf, rule)
     return array
 
 
