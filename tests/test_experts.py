@@ -170,11 +170,11 @@ def test_an_adaptive_adversary_nears_the_bound_and_never_passes_it(rule, moves, 
         after = jax.vmap(lambda *move: rule.update(*move, state)[1])(*options)
         regret = jax.vmap(rule.regret)(after).max(-1)
         state = jax.tree.map(lambda x: x[regret.argmax()], after)
-        return state, (regret.max(), rule.regret_bound(state)[0])
+        return state, (rule.regret(state), rule.regret_bound(state))
 
     _, (regret, bound) = lax.scan(step, rule.init(2), length=400)
-    assert (regret <= bound + 1e-4).all()
-    assert regret[-1] >= share * bound[-1]
+    assert (regret <= bound).all()
+    assert regret[-1].max() >= share * bound[-1, 0]
 
 
 @pytest.mark.parametrize("kind", ["bounded", "squared", "logistic", "tempered_log"])
@@ -192,8 +192,49 @@ def test_the_guarantees_hold_on_any_sequence(kind, inputs, outcomes, prior):
     }[kind]
     rule = RULES[kind](weights=prior)
     _, state = rule.run(*data)
-    assert state.learner_loss <= rule.loss_bound(state) + 1e-4
-    assert (rule.regret(state) <= rule.regret_bound(state) + 1e-4).all()
+    assert state.learner_loss <= rule.loss_bound(state)
+    assert (rule.regret(state) <= rule.regret_bound(state)).all()
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("kind", ["any", "swinging", "log"])
+def test_a_bound_met_with_equality_holds_as_computed(kind, rng):
+    shape, rule = (2000, 100, N), RULES["log" if kind == "log" else "any"](weights=PRIOR)
+    data = (rng.random(shape, np.float32) + np.float32([0, 0.1, 0.1]),)
+    if kind == "swinging":  # The lead changes hands by millions, and the totals end near 0.
+        swings = rng.integers(-(2**20), 2**20, (999, *shape[1:]))
+        data = (np.float32(np.concatenate([swings, -swings, 99 * data[0][:2]])),)
+    if kind == "log":
+        data = np.float32(rng.dirichlet([3, 3], shape)), rng.integers(0, 2, shape[:2])
+    exact = -np.log(PRIOR) / rule.inv_temp
+    for _, state in rule.run(*data), scan(rule, rule.init(np.zeros(shape[1:])), *data):
+        regret, bound = np.asarray(rule.regret(state)), np.asarray(rule.regret_bound(state))
+        assert (regret <= bound).all()
+        assert (state.learner_loss <= rule.loss_bound(state)).all()
+        assert np.median((regret - exact).max(-1)) > -1e-4
+        assert_allclose(bound, np.broadcast_to(exact, bound.shape), 1e-4)
+
+
+def test_a_change_of_rule_that_breaks_the_bound_shows():
+    losses, rule = np.tile(np.float32([0, 1, 1]), (T, 1)), RULES["any"](weights=PRIOR)
+    _, state = rule.run(losses, experts.exponential_weights(0, weights=PRIOR).run(losses)[1])
+    assert_allclose(rule.regret(state)[0], T / 2, 1e-5)
+    assert_allclose(rule.regret_bound(state)[0], math.log(2) / 0.75, 1e-6)
+
+
+@pytest.mark.parametrize("offset", [1.7e9, 2**32])
+def test_losses_keep_the_digits_that_float32_lacks(offset, rng):
+    small, rule = rng.integers(0, 3, (T, N)), RULES["any"](weights=PRIOR)
+    weights, _, losses, totals = oracle("any", small)
+    history, state = rule.run(small[:-1] + offset)
+    assert_allclose(history.weights, weights[:-1], 1e-3)
+    _, state = rule.update(small[-1] + offset, state)
+    assert_allclose(rule.regret(state), losses.sum() - totals, atol=1e-3)
+
+
+def test_a_whole_number_beyond_int32_does_not_wrap_round():
+    loss, _ = once(experts.squared_loss(high=2**33), [0, 0], 2**32 + 5)
+    assert_allclose(loss, 2.0**64, 1e-6)
 
 
 def test_the_tuned_rate_minimises_the_bound():
@@ -404,6 +445,8 @@ def once(rule, *arguments):
         (lambda: once(experts.log_loss(), [[1, 0], [2, -1]], 0), "non-negative .* got -1"),
         (lambda: once(experts.log_loss(), np.eye(2), 2), "from 0 to 1, got 2"),
         (lambda: once(experts.log_loss(), np.eye(2), 0.5), "whole number"),
+        (lambda: once(experts.squared_loss(low=1e9, high=1e9 + 9), [1e9] * 2, 1e9 + 1), "coarse"),
+        (lambda: once(experts.bounded_loss(1, low=1e9, high=1e9 + 9), [1e9, 1e9 + 1]), "coarse"),
         (lambda: experts.bounded_loss(1).run([0, 1]), "too few axes"),
         (lambda: experts.squared_loss().run([[0, 1]], [0, 1]), "outcomes has shape"),
     ],

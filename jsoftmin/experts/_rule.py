@@ -8,16 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import along_axis, with_rank
-from jsoftmin._base.checks import Values
+from jsoftmin._base.arrays import along_axis, over_inv_temp, with_rank
+from jsoftmin._base.checks import MAX_COUNT, Values
+from jsoftmin._base.margins import noise
 from jsoftmin._base.sums import Sum, prefixes, total
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin.experts._standing import Standing
-
-MAX_COUNT = np.iinfo(np.int32).max
 
 
 class State(NamedTuple):
@@ -78,6 +77,7 @@ class Rule(abc.ABC):
 
     _input: ClassVar[str]  # What the experts hand in.
     _event_rank: ClassVar[int] = 0  # The trailing axes of one expert's input.
+    _pays_mix_loss: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", type(self).__name__)
@@ -107,14 +107,17 @@ class Rule(abc.ABC):
         return _regret(self, self._check_state(state), state)
 
     def regret_bound(self, state: State) -> Array:
-        """What `regret` cannot exceed: log(1/π)/λ, plus λ·n·B²/8 for `bounded_loss`."""
+        """What `regret` cannot exceed: log(1/π)/λ, plus λ·n·B²/8 for `bounded_loss`.
+
+        Where rounding alone has carried `regret` past that, the bound is raised to meet it.
+        """
         return _regret_bound(self, self._check_state(state), state)
 
     def loss_bound(self, state: State) -> Array:
         """What the rule's cumulative loss cannot exceed; with `maximize`, a floor on its reward.
 
         It is the soft-min −log(Σ π·exp(−λL))/λ, plus λ·n·B²/8 for `bounded_loss`, and so lies
-        below L + `regret_bound` for every expert.
+        below L + `regret_bound` for every expert. It allows for rounding as that does.
         """
         return _loss_bound(self, self._check_state(state), state)
 
@@ -126,7 +129,7 @@ class Rule(abc.ABC):
     def _allowed(self) -> str:
         """`_allows`, in words."""
 
-    def _culprits(self, inputs: np.ndarray) -> np.ndarray:
+    def _quoted(self, inputs: np.ndarray) -> np.ndarray:
         """For each expert, the number to quote if its input is refused."""
         return inputs
 
@@ -182,7 +185,7 @@ class Rule(abc.ABC):
                     valid = valid | ~rule.where
                 if rule.prior is not None:
                     valid = valid | (along_axis(rule.prior, given.axis, given.costs.ndim) == 0)
-                checks.require(self._input, rule._culprits(values), valid, rule._allowed())
+                checks.require(self._input, rule._quoted(values), valid, rule._allowed())
         return checks.as_floats(self._input, inputs)
 
     def _check_outcomes(
@@ -201,7 +204,8 @@ class Rule(abc.ABC):
             rule, values = known
             valid = np.asarray(rule._allows_outcome(values, inputs))
             checks.require(name, values, valid, rule._allowed_outcome(inputs))
-        return array.reshape(rounds + (1,) * (len(given.batch_shape) - len(shape)) + shape)
+        shape = rounds + (1,) * (len(given.batch_shape) - len(shape)) + shape
+        return checks.as_floats(name, array).reshape(shape)
 
     def _advance(
         self, inputs: Values, outcomes: Values | None, state: State | None, *, many: bool
@@ -216,10 +220,14 @@ class Rule(abc.ABC):
             state = self.init(array[:0].sum((0, *range(-self._event_rank, 0)), dtype=array.dtype))
         given = self._check_state(state)
         rounds = array.shape[:1] if many else ()
-        array = self._check_inputs(array, given, rounds)
+        floats, lost = self._check_inputs(array, given, rounds), None
         if isinstance(self, PredictionRule):
-            outcomes = self._check_outcomes(outcomes, array, given, rounds)
-        return _play(self, given, state, array, outcomes, many)
+            outcomes = self._check_outcomes(outcomes, floats, given, rounds)
+        if self._pays_mix_loss and isinstance(array, np.ndarray) and array.dtype != floats.dtype:
+            # These losses have no range, so the digits that the conversion drops may matter.
+            exact = np.where(np.isfinite(array), array, 0).astype(np.longdouble)
+            lost = (exact - exact.astype(floats.dtype)).astype(floats.dtype)
+        return _play(many, self, given, state, floats, outcomes, lost)
 
 
 class LossRule(Rule):
@@ -301,18 +309,19 @@ class _Round:
         counts = with_rank(self.counts, inputs.ndim)
         self.inputs = jnp.where(counts, inputs.astype(now.tile.dtype), 0)
 
-    def publish(self, prediction: Array) -> Array:
+    def as_given(self, prediction: Array) -> Array:
         """A prediction in the layout and type of the inputs."""
         prediction = jnp.where(with_rank(self.is_invalid, prediction.ndim), jnp.nan, prediction)
         prediction = jnp.moveaxis(prediction, 0, -1) if self.event_rank else prediction
         return prediction.astype(self.input_dtype)
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, static_argnums=0)
 def _play(
-    rule: Rule, given: Arguments, state: State, inputs: Array, outcomes: Any, many: bool
+    many: bool, rule: Rule, given: Arguments, state: State, inputs: Array, outcomes: Any, lost: Any
 ) -> tuple[History, State]:
-    standing, start = standing_of(rule, given, state), _expert_sum(given, state)
+    standing = first = standing_of(rule, given, state)
+    start = _expert_sum(given, state)
     played = _Round(rule, given, standing, inputs)
     invalid = played.is_invalid
     if outcomes is not None:
@@ -324,32 +333,46 @@ def _play(
     # An expert of weight 0 may be out of range. It is then out for good, as after an infinite loss.
     terms = jnp.where(played.counts, losses, jnp.where(played.is_masked, 0, standing.worst))
     terms = jnp.where(invalid[..., None], jnp.nan, terms)
+    before, end = prefixes(start, terms) if many else (start, total(start, terms[None]))
+    if lost is not None:
+        lost = jnp.where(played.counts, jnp.moveaxis(lost, first.candidates.origin, -1), 0)
+        lost = with_rank(lost, end.value.ndim + 1).astype(terms.dtype)
+        end = total(end, lost)
+        before = Sum(before.value, before.residual + (lost.cumsum(0) - lost if many else 0))
     if many:
-        before, end = prefixes(start, terms)
         standing = Standing(given.candidates(), before, rule.inv_temp)
-    else:
-        end = total(start, terms[None])
 
     prediction = rule._predict(standing, played.inputs)
     loss = rule._own_loss(standing, losses, prediction, outcomes)
     loss = jnp.where(standing.is_empty(), standing.worst, loss)
     loss = jnp.where(invalid | standing.is_invalid(), jnp.nan, loss)
     own = total(Sum(state.learner_loss, state.learner_residual), loss if many else loss[None])
+    if rule._pays_mix_loss:
+        own = _telescoped(own, state, first, Standing(given.candidates(), end, rule.inv_temp))
     count = jnp.minimum(len(inputs) if many else 1, MAX_COUNT - state.num_rounds)
     history = History(
         _restore_axis(given, standing.weights),
-        None if prediction is None else played.publish(prediction),
+        None if prediction is None else played.as_given(prediction),
         loss,
     )
     value, residual = (_restore_axis(given, x) for x in end)
     return history, State(state.num_rounds + count, value, residual, own.value, own.residual)
 
 
+def _telescoped(summed: Sum, state: State, first: Standing, last: Standing) -> Sum:
+    """The mix losses add up to the rise in the soft-min, which spares the rounding of each."""
+    (large, small), (new_large, new_small) = first.softmin(), last.softmin()
+    apart = (state.learner_loss - large) + state.learner_residual - small
+    exact = total(Sum(new_large, jnp.zeros_like(new_large)), (new_small + apart)[None])
+    is_finite = jnp.isfinite(exact.value) & jnp.isfinite(summed.value)
+    return jax.tree.map(functools.partial(jnp.where, is_finite), exact, summed)
+
+
 @jax.jit
 def _prediction(rule: PredictionRule, given: Arguments, state: State, inputs: Array) -> Array:
     standing = standing_of(rule, given, state)
     played = _Round(rule, given, standing, inputs)
-    return played.publish(rule._predict(standing, played.inputs))
+    return played.as_given(rule._predict(standing, played.inputs))
 
 
 @jax.jit
@@ -370,17 +393,30 @@ def _regret(rule: Rule, given: Arguments, state: State) -> Array:
 @jax.jit
 def _regret_bound(rule: Rule, given: Arguments, state: State) -> Array:
     standing = standing_of(rule, given, state)
-    surprise, inv_temp = standing.surprise(), standing.inv_temp
-    ordinary = (surprise > 0) & (surprise < jnp.inf)  # The others would meet 0/0 or inf/inf.
-    penalty = jnp.where(ordinary, surprise, 0) / jnp.where(ordinary, inv_temp, 1)
-    bound = jnp.where(surprise == jnp.inf, jnp.inf, penalty) + rule._overhead(
-        state.num_rounds, inv_temp
-    )
+    bound = over_inv_temp(standing.log_inverse_prior(), standing.inv_temp)
+    bound += rule._overhead(state.num_rounds, standing.inv_temp)
+    regret = jnp.moveaxis(_regret(rule, given, state), given.axis, -1)
+    bound = _allow_for_rounding(bound, regret, standing, state)
     return _restore_axis(given, jnp.where(standing.is_invalid()[..., None], jnp.nan, bound))
 
 
 @jax.jit
 def _loss_bound(rule: Rule, given: Arguments, state: State) -> Array:
     standing = standing_of(rule, given, state)
-    overhead = rule._overhead(state.num_rounds, standing.inv_temp)
-    return (standing.potential() + standing.candidates.signed(overhead))[..., 0]
+    signed, own = standing.candidates.signed, state.learner_loss[..., None]
+    bound = signed(jnp.add(*standing.softmin()))[..., None]
+    bound += rule._overhead(state.num_rounds, standing.inv_temp)
+    return signed(_allow_for_rounding(bound, signed(own), standing, state))[..., 0]
+
+
+def _allow_for_rounding(bound: Array, found: Array, standing: Standing, state: State) -> Array:
+    """Raises a bound to what was found, if no more than rounding lies between them.
+
+    A mixture can meet its bound with equality. A larger excess, as after a change of rule, shows.
+    """
+    a_round = over_inv_temp(standing.tile.log_inverse_least_weight(), standing.inv_temp)
+    size = jnp.abs(state.learner_loss[..., None]) + state.num_rounds.astype(bound.dtype) * a_round
+    is_rounding = (found > bound) & (found <= bound + noise(bound.dtype) * size)
+    finite = jnp.where(is_rounding, bound, 0)
+    raised = lax.stop_gradient(found) + (finite - lax.stop_gradient(finite))
+    return jnp.where(is_rounding, raised, bound)

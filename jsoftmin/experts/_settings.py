@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import MAX_COUNT, Values
 from jsoftmin._softmin.arguments import Arguments
-from jsoftmin.experts._rule import MAX_COUNT, LossRule, PredictionRule, State, standing_of
+from jsoftmin.experts._rule import LossRule, PredictionRule, State, standing_of
 from jsoftmin.experts._standing import Standing
 
-_ROUNDING = 1e-6  # A rate this little above its limit is that limit, computed in float32.
+_ROUNDING = 1e-6  # A limit computed in float32 may exceed ours by this share, and is accepted.
 
 
 def exponential_weights(
@@ -73,7 +73,7 @@ def bounded_loss(
       3.20 <= 5.89
     """
     low, high, width = _interval(low, high)
-    rate = _rate(inv_temp, void=width != width)
+    rate = _rate(inv_temp, is_bad=width != width)
     return BoundedLoss(rate, *_experts(weights, where), axis, bool(maximize), low, high)
 
 
@@ -95,8 +95,10 @@ def tuned_inv_temp(
       0.1357
     """
     horizon, mass = _parameter("horizon", horizon), _parameter("prior_mass", prior_mass)
-    horizon = _held("horizon", horizon, (horizon >= 1) & (horizon < np.inf), "finite and 1 or more")
-    mass = _held("prior_mass", mass, (mass > 0) & (mass <= 1), "above 0 and at most 1")
+    horizon = _checked(
+        "horizon", horizon, (horizon >= 1) & (horizon < np.inf), "finite and 1 or more"
+    )
+    mass = _checked("prior_mass", mass, (mass > 0) & (mass <= 1), "above 0 and at most 1")
     width = _interval(low, high)[2]
     xp = _namespace(horizon, mass, width)
     return jnp.asarray(xp.sqrt(8 * abs(xp.log(mass)) / horizon) / width)
@@ -149,7 +151,7 @@ def logistic_loss(
       0.1353 0.6931
     """
     high = _scalar("max_score", max_score)
-    high = _held("max_score", high, (high > 0) & (high < np.inf), "positive and finite")
+    high = _checked("max_score", high, (high > 0) & (high < np.inf), "positive and finite")
     rate = _rate(inv_temp, _namespace(high).exp(-high), "exp(−max_score)")
     return _LogisticLoss(rate, *_experts(weights, where), axis, False, -high, high)
 
@@ -182,6 +184,8 @@ def log_loss(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class _AnyLoss(LossRule):
+    _pays_mix_loss = True
+
     def _allows(self, inputs: Any) -> Any:
         return inputs < np.inf if self.maximize else inputs > -np.inf
 
@@ -198,11 +202,19 @@ class _InRange:
 
     def _allows(self, inputs: Any) -> Any:
         dtype = checks.working_dtype(inputs.dtype)  # float32(0.1) is within high=0.1.
-        inputs = inputs.astype(dtype)
-        return (inputs >= self.low.astype(dtype)) & (inputs <= self.high.astype(dtype))
+        floats = inputs.astype(dtype)
+        allowed = (floats >= self.low.astype(dtype)) & (floats <= self.high.astype(dtype))
+        if isinstance(inputs, np.ndarray):  # The conversion to JAX must not blur the range.
+            exact = np.where(allowed, inputs, 0).astype(np.float64)
+            moved = abs(exact.astype(checks.float_type(inputs.dtype)) - exact)
+            allowed &= moved <= 1e-3 * (self.high - self.low)
+        return allowed
 
     def _allowed(self) -> str:
-        return f"in the rule's range [{self.low:g}, {self.high:g}] (clip, or widen the range)"
+        text = f"in the rule's range [{self.low:g}, {self.high:g}] (clip, or widen the range)"
+        if self.high - self.low < 1e-4 * abs(self.high):
+            text += ", which float32 is too coarse for (subtract an offset, or enable float64)"
+        return text
 
 
 @jax.tree_util.register_dataclass
@@ -273,7 +285,7 @@ class _LogLoss(PredictionRule):
     def _allowed(self) -> str:
         return "non-negative and sum to 1 along the last axis (take a softmax of logits)"
 
-    def _culprits(self, inputs: np.ndarray) -> np.ndarray:
+    def _quoted(self, inputs: np.ndarray) -> np.ndarray:
         least = inputs.min(-1, initial=0)
         return np.where(least < 0, least, inputs.clip(0).sum(-1))
 
@@ -310,7 +322,7 @@ def _scalar(name: str, value: Values) -> Any:
     return _parameter(name, checks.as_scalar(name, value))
 
 
-def _held(name: str, value: Any, valid: Any, rule: str) -> Any:
+def _checked(name: str, value: Any, valid: Any, rule: str) -> Any:
     """`value`, which is refused where it is not valid, or NaN there if that is traced."""
     if checks.is_traced(valid):
         return jnp.where(valid, value, jnp.nan)
@@ -321,23 +333,23 @@ def _held(name: str, value: Any, valid: Any, rule: str) -> Any:
 def _interval(low: Values, high: Values) -> tuple[Any, Any, Any]:
     """The ends and the width."""
     first, last = _scalar("low", low), _scalar("high", high)
-    first = _held("low", first, abs(first) < np.inf, "finite")
-    last = _held("high", last, (last > first) & (last < np.inf), "finite and above low")
+    first = _checked("low", first, abs(first) < np.inf, "finite")
+    last = _checked("high", last, (last > first) & (last < np.inf), "finite and above low")
     return first, last, last - first
 
 
-def _rate(inv_temp: Any, limit: Any = None, formula: str = "", void: Any = False) -> Any:
-    """A rate from 0 to `limit`, which is also the default. It is NaN where `void`."""
+def _rate(inv_temp: Any, limit: Any = None, formula: str = "", is_bad: Any = False) -> Any:
+    """A rate from 0 to `limit`, which is also the default. It is NaN where `is_bad`."""
     if inv_temp is None and limit is not None:
         return _namespace(limit).asarray(limit)
     rate = _parameter("inv_temp", inv_temp)
-    rate = _held("inv_temp", rate, rate >= 0, checks.INV_TEMP_RULE)
+    rate = _checked("inv_temp", rate, rate >= 0, checks.INV_TEMP_RULE)
     if limit is not None:
         rule = "" if checks.is_traced(limit) else f"at most {limit:.6g}, {formula}"
         valid = rate <= limit * (1 + _ROUNDING)
-        rate = _held("inv_temp", rate, valid, f"{rule}, for the regret bound to hold")
+        rate = _checked("inv_temp", rate, valid, f"{rule}, for the regret bound to hold")
         rate = _namespace(rate, limit).where(rate > limit, limit, rate)
-    return _namespace(rate, void).where(void, np.nan, rate)
+    return _namespace(rate, is_bad).where(is_bad, np.nan, rate)
 
 
 def _experts(weights: Values | None, where: Values | None) -> tuple[Any, Any]:

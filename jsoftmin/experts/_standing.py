@@ -32,10 +32,14 @@ class Standing:
         self.worst = experts.signed(jnp.asarray(jnp.inf, self.tile.dtype))
 
     @cached_property
+    def leader(self) -> Array:
+        """The best cumulative loss, as a constant; 0 if it is infinite."""
+        return lax.stop_gradient(jnp.where(jnp.isinf(self.tile.best), 0, self.tile.best))
+
+    @cached_property
     def gibbs(self) -> Gibbs:
         """The Gibbs distribution of the losses, whose differences keep the residuals' digits."""
-        leader = lax.stop_gradient(self.tile.best)
-        behind = (self.candidates.costs - jnp.where(jnp.isinf(leader), 0, leader)) + self.residual
+        behind = (self.candidates.costs - self.leader) + self.residual
         return Gibbs(dataclasses.replace(self.candidates, costs=behind), self.inv_temp)
 
     @property
@@ -43,22 +47,22 @@ class Standing:
         """w ∝ π·exp(−λL)."""
         return self.gibbs.result.weights
 
-    def surprise(self) -> Array:
+    def log_inverse_prior(self) -> Array:
         """log(1/π), which is +inf for an absent expert."""
         mass = self.tile.weighted(jnp.ones_like(self.candidates.costs))
-        surprise = jnp.log(self.tile.total / self.tile.if_present(mass, 1))
-        return self.tile.if_present(surprise, jnp.inf)
+        nats = jnp.log(self.tile.total / self.tile.if_present(mass, 1))
+        return self.tile.if_present(nats, jnp.inf)
 
-    def potential(self) -> Array:
-        """−log(Σ π·exp(−λL))/λ."""
-        return relax(self.candidates, self.inv_temp).value
+    def softmin(self) -> tuple[Array, Array]:
+        """−log(Σ π·exp(−λL))/λ as a large and a small term, whose sum would lose digits."""
+        return self.leader[..., 0], self.gibbs.result.value[..., 0]
 
     def average(self, x: Array) -> Array:
         """Σ w·x, for finite x."""
         weights = with_rank(self.weights, x.ndim)
         # The weights sum to 1 only within rounding, a bias that would add up over the rounds.
-        rough = jnp.sum(weights * x, -1, keepdims=True)
-        return rough[..., 0] + jnp.sum(weights * (x - rough), -1)
+        first = jnp.sum(weights * x, -1, keepdims=True)
+        return first[..., 0] + jnp.sum(weights * (x - first), -1)
 
     def mix_loss(self, losses: Array, rate: Array) -> Array:
         """−log(Σ w·exp(−rate·ℓ))/rate, for a rate that is infinite only if λ is."""
