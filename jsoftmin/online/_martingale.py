@@ -15,7 +15,6 @@ from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._calibrate.scores import Scores
 from jsoftmin.online._stream import (
-    MAX_COUNT,
     Stream,
     check_between,
     check_state,
@@ -26,7 +25,7 @@ from jsoftmin.online._stream import (
 
 _POWERS = (0.1, 0.25, 0.5, 0.75, 0.9)  # The ε of the bets ε·p^(ε − 1), on each of the two tails.
 _PATIENCE = 100  # The capital not yet staked after t instances is 1/(1 + log(1 + t/_PATIENCE)).
-_EPOCH = MAX_COUNT - 1  # The rank above all others, n + 1, is an int32.
+_EPOCH = checks.MAX_COUNT - 1  # Ranks restart after this many, so that n + 1 fits in an int32.
 _GENERATOR = "threefry2x32"
 
 
@@ -78,7 +77,18 @@ class Martingale:
         Args:
           key: A JAX random key that did not generate the data.
         """
-        return _init(key, self.memory)
+        return MartingaleState(
+            jnp.zeros((), bool),
+            jnp.zeros((), float),
+            jnp.full((2, len(_POWERS)), -jnp.inf, float),
+            jnp.zeros(self.memory, float),
+            jnp.zeros(self.memory, jnp.uint32),
+            jnp.zeros(self.memory, jnp.int32),
+            num_instances=jnp.zeros((), jnp.int32),
+            num_epochs=jnp.zeros((), jnp.int32),
+            num_rejected=jnp.zeros((), jnp.int32),
+            seed=jax.random.bits(key, (2,), jnp.uint32),
+        )
 
     def update(
         self,
@@ -158,21 +168,6 @@ def martingale(
         check_stream(tol, rtol, weights, criterion, normalize, axis, maximize),
         check_between("false_alarm", false_alarm, 0, 1, "strictly between 0 and 1"),
         checks.static_integer("memory", memory, 1),
-    )
-
-
-def _init(key: Array, memory: int) -> MartingaleState:
-    return MartingaleState(
-        jnp.zeros((), bool),
-        jnp.zeros((), float),
-        jnp.full((2, len(_POWERS)), -jnp.inf, float),
-        jnp.zeros(memory, float),
-        jnp.zeros(memory, jnp.uint32),
-        jnp.zeros(memory, jnp.int32),
-        num_instances=jnp.zeros((), jnp.int32),
-        num_epochs=jnp.zeros((), jnp.int32),
-        num_rejected=jnp.zeros((), jnp.int32),
-        seed=jax.random.bits(key, (2,), jnp.uint32),
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import MAX_COUNT, Values
 from jsoftmin._calibrate.scores import Scores, or_raise, threshold_scores
 from jsoftmin._criteria import get_criterion
 from jsoftmin._quantile.rank import check_count
@@ -18,8 +18,6 @@ from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._threshold.goal import Goal, check_goal
 
 T = TypeVar("T")
-
-MAX_COUNT = np.iinfo(np.int32).max
 
 
 @jax.tree_util.register_dataclass

@@ -229,10 +229,10 @@ def _inv_temp(level: Array, scale: Array, worst: Array, limits_above: bool) -> A
 def _level(inv_temp: Array, scale: Array, worst: Array, limits_above: bool) -> Array:
     """The inverse of `_inv_temp`."""
     if limits_above:
-        odds, lenient = inv_temp / scale, inv_temp == jnp.inf
+        odds, is_laxest = inv_temp / scale, inv_temp == jnp.inf
     else:
-        odds, lenient = scale / inv_temp - scale / worst, inv_temp == 0
-    return jnp.where(inv_temp == worst, 1, jnp.where(lenient, 0, 1 / (1 + jnp.maximum(odds, 0))))
+        odds, is_laxest = scale / inv_temp - scale / worst, inv_temp == 0
+    return jnp.where(inv_temp == worst, 1, jnp.where(is_laxest, 0, 1 / (1 + jnp.maximum(odds, 0))))
 
 
 def _is_bad(rule: Tracker) -> Array:
@@ -257,7 +257,9 @@ def _init(rule: Tracker, worst: Array, start: Array) -> TrackerState:
     return TrackerState(start, level, zero, scale, worst, zero, zero, none, none)
 
 
-def _follow(scale: Array, thresholds: Array, counted: Array, pool: Pool, rate: Array) -> Array:
+def _update_scale(
+    scale: Array, thresholds: Array, counted: Array, pool: Pool, rate: Array
+) -> Array:
     """Moves the scale towards the geometric mean of the finite, positive thresholds."""
     sample = Sample(pool, counted & is_positive_and_finite(thresholds))
     target = sample.mean(jnp.log(jnp.where(sample.counted, thresholds, 1)))
@@ -276,11 +278,7 @@ def _update(
     alpha, rate = jnp.asarray(rule.alpha, dtype), jnp.asarray(rule.step_size, dtype)
     thresholds = scores.values.astype(dtype)
     worst = shared_worst_case(scores, pool.axis_name).astype(dtype)
-    used = (
-        state.inv_temp
-        if pool.groups is None
-        else state.inv_temp[with_rank(pool.groups, thresholds.ndim)]
-    )
+    used = state.inv_temp[() if pool.groups is None else with_rank(pool.groups, thresholds.ndim)]
     if above:
         covers = used <= thresholds
     else:
@@ -296,7 +294,7 @@ def _update(
     covered = total(Sum(state.covered, state.covered_residual), share[None])
     scale = state.scale
     if rule.scale is None:
-        scale = _follow(scale, thresholds, scores.counted, pool, rate)
+        scale = _update_scale(scale, thresholds, scores.counted, pool, rate)
     worst = jnp.maximum(state.worst_case, worst)
     moved = TrackerState(
         _inv_temp(level.value, scale, worst, above),
