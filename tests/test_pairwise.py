@@ -317,6 +317,89 @@ def test_full_size_memory_and_export():
     assert 2**22 < max(sizes) <= 2**24
 
 
+def test_full_size_a_branch_does_not_copy_a_shared_matrix():
+    def planned(choose):
+        def loss(w, x, y):
+            return jsm.pairwise_softmin(functools.partial(choose, w), x, y, 1.0).sum()
+
+        shapes = [jax.ShapeDtypeStruct((n, 128), np.float32) for n in (128, 4000, 4000)]
+        return jax.jit(jax.grad(loss)).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+    branch = planned(lambda w, a, b: jax.lax.cond(a[0] > b[0], lambda: a @ w @ b, lambda: 0.0))
+    assert branch < 64 * 2**20
+
+
+def test_a_branch_that_is_not_taken_reaches_no_gradient(rng):
+    """Its root is of a negative number, or its point holds NaN."""
+    x, y, w = (rng.normal(size=(n, 5)).astype(np.float32) for n in (N, M, 5))
+    y[2] = np.nan
+
+    def cost(w, a, b):
+        def known():
+            return jax.lax.cond(a @ w @ b > 0, lambda: jnp.sqrt(a @ w @ b), lambda: 0.0)
+
+        return jax.lax.cond(jnp.isnan(b[0]), lambda: 1.0, known)
+
+    def total(w, x):
+        return jsm.pairwise_softmin(functools.partial(cost, w), x, y, 1.0).sum()
+
+    by_w, by_x = jax.jit(jax.grad(total, (0, 1)))(w, x)
+    filled = np.nan_to_num(y)
+    costs = np.sqrt(np.maximum(x @ w @ filled.T, 0))
+    slopes = gibbs(costs + np.isnan(y[:, 0]), 1.0) / np.where(costs > 0, 2 * costs, np.inf)
+    assert_close((by_w, by_x), (x.T @ slopes @ filled, slopes @ filled @ w.T), 1e-4)
+
+
+def distance(a, b):
+    return abs(a - b)
+
+
+SECONDS = 1.7e9 + np.arange(5.0)
+BIG, INDEX = np.int64(2**32 + 5), np.arange(5)
+TABLE = {"big": BIG + INDEX}
+
+
+@pytest.mark.parametrize(
+    ("cost", "x", "y", "message"),
+    [
+        (distance, np.array([BIG]), np.array([5]), "x must be within int32"),
+        (distance, SECONDS[4:], SECONDS[:1], "x with y holds float64"),
+        (distance, np.ones(1), np.r_[np.zeros(20), SECONDS, 1e30, np.nan], "y holds float64"),
+        (distance, np.ones(1), 1.7e9 + np.linspace(0, 3e7, 99), "y holds float64"),
+        (squared, np.ones((1, 2)), np.c_[INDEX, 1e6 + INDEX / 7], "y holds float64"),
+        (lambda i, b: jnp.asarray(SECONDS)[i] - b, INDEX, INDEX, "closes over holds float64"),
+        (jax.jit(lambda a, b: (a - SECONDS).sum()), INDEX, INDEX, "closes over holds float64"),
+        (
+            lambda a, b: (a + TABLE["big"][1:]).sum(),
+            INDEX,
+            INDEX,
+            "closes over must be within int32",
+        ),
+        (functools.partial(lambda t, a, b: (a - t).sum(), SECONDS), INDEX, INDEX, "closes over"),
+        (lambda a, b: a + BIG, INDEX, INDEX, "closes over must be within int32"),
+        (lambda a, b: a + BIG, np.ones(2), INDEX, "closes over must be within int32"),
+    ],
+)
+def test_numbers_that_32_bits_would_spoil_are_refused(cost, x, y, message):
+    with pytest.raises(ValueError, match=f"{message}.*jax_enable_x64"):
+        jsm.pairwise_softmin(cost, x, y, 1.0)
+
+
+def test_64_bits_hold_those_numbers(float64):
+    assert jsm.pairwise_softmin(distance, np.array([BIG]), np.array([5]), 1.0) == 2**32
+    assert jsm.pairwise_softmin(distance, SECONDS[4:], SECONDS[:1], 1.0) == 4
+
+
+def test_numbers_that_merely_round_are_accepted(rng):
+    y = np.c_[1e9 * rng.random(M), 290 + rng.random(M), 1 + 1e-15 * rng.random(M), [1e30] * M]
+    prices = np.array([0.1, 0.2, 1e15])
+
+    def cost(a, b):
+        return a[1] - b[1] + jnp.asarray(prices)[0] * jnp.asarray(SECONDS - SECONDS[0])[1]
+
+    assert_close(jsm.pairwise_softmin(cost, y, y, np.inf), y[:, 1] - y[:, 1].max() + 0.1, 1e-4)
+
+
 def test_export_with_symbolic_sizes(rng):
     n, m = jax.export.symbolic_shape("n, m")
     shapes = [jax.ShapeDtypeStruct((size, 2), np.float32) for size in (n, m)]
@@ -326,18 +409,26 @@ def test_export_with_symbolic_sizes(rng):
     assert_close(exported.call(x, y), -np.log(np.exp(-2 * table(x, y)).mean(1)) / 2)
 
 
-def test_a_changed_closure_is_seen_and_compiles_nothing(rng, caplog):
+@pytest.mark.parametrize("loop", ["scan", "while"])
+def test_a_changed_closure_is_seen_and_compiles_nothing(loop, rng, caplog):
     x, y = clouds(rng)
     state = {}
 
     def cost(a, b):
-        return state["scale"] * jax.nn.relu(a - b + state["shift"]).sum()
+        scale, gaps = state["scale"], a - b + state["shift"]
+        if loop == "scan":
+            total = jax.lax.scan(lambda c, gap: (c + scale * gap, None), 0.0, jax.nn.relu(gaps))[0]
+        else:
+            factor = jax.lax.while_loop(lambda c: c < scale, lambda c: c + scale, 0.0)
+            total = factor * jnp.maximum(gaps, 0).sum()
+        return jax.lax.cond(a[0] > 0.5, lambda: scale * total, lambda: scale)
 
     for scale in 1.0, 2.0, 3.0:
         state.update(scale=scale, shift=np.full(2, scale / 9, np.float32))
         with jax.log_compiles(scale > 1):
             found = jsm.pairwise_softmin(cost, x, y, np.inf)
-        assert_close(found, scale * np.maximum(x[:, None] - y + scale / 9, 0).sum(-1).min(1))
+        total = np.maximum(x[:, None] - y + scale / 9, 0).sum(-1)
+        assert_close(found, np.where(x[:, 0] > 0.5, scale**2 * total.min(1), scale))
     assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
 
 
@@ -352,7 +443,7 @@ def with_slope(slope):
     [
         lambda k: lambda a, b: (a - b)[k],
         lambda k: lambda a, b: a[0] ** (k + 0.5),
-        lambda k: lambda a, b: jax.lax.fori_loop(0, 2, lambda _, c: c * (k + 0.5), a[0]),
+        lambda k: lambda a, b: jax.lax.fori_loop(0, 2, lambda _, c: c ** (k + 2), a[0]),
         with_slope,
     ],
 )
@@ -366,6 +457,7 @@ def test_programs_are_equal_only_if_they_compute_the_same(family, rng):
 
 def test_unrolled_operations_equal_the_originals(rng):
     metric, wide = rng.random((3, 3), np.float32), rng.random((3, 40), np.float32)
+    key, split = jax.random.key(0), lambda i, key: jax.random.fold_in(key, i)
     costs = [
         lambda a, b: jnp.linalg.norm(a[0] - b),
         lambda a, b: (a[1] - b) @ metric @ (a[0] - b),
@@ -373,6 +465,13 @@ def test_unrolled_operations_equal_the_originals(rng):
         lambda a, b: jnp.where(a > b, a, 2).mean(0)[::2].sum() + jnp.any(a[1] < b / 2),
         lambda a, b: jnp.concatenate([a.reshape(-1), b])[4:7] @ b + sum(b),
         lambda a, b: jnp.tanh(b @ wide).max() * jnp.sort(a[0] - b)[1] + a[jnp.argmax(b) // 2, 0],
+        lambda a, b: jax.lax.scan(lambda c, v: (c * v + 0.5, (c, v)), b, a, reverse=True)[1][
+            0
+        ].sum(),
+        lambda a, b: jax.lax.scan(lambda c, v: ((c[0], c[1] * v[0]), v), (b, 2.0), a)[0][1],
+        lambda a, b: jax.lax.switch(jnp.argmax(b), [jnp.sin, jnp.cos, lambda _: 1.5], a[0, 0]),
+        lambda a, b: jax.lax.cond(b[0] > 0.5, lambda: (b @ wide).max(), lambda: a[0] @ wide[:, 0]),
+        lambda a, b: jax.random.uniform(jax.lax.fori_loop(0, 2, split, key), dtype=a.dtype),
     ]
 
     def all_costs(a, b):
@@ -395,6 +494,8 @@ def test_unrolled_operations_equal_the_originals(rng):
         ({"cost_fn": lambda a, b: 1j * a[0]}, TypeError, "real number"),
         ({"x": [0.0, 1.0]}, ValueError, "x must be an array"),
         ({"y": (np.ones(2), np.ones(3))}, ValueError, "y must be an array"),
+        ({"y": np.ma.masked_equal(np.eye(2), 0)}, TypeError, "masked array"),
+        ({"y": list(np.ma.masked_equal(np.eye(2), 0))}, TypeError, "masked array"),
         ({"y": np.ones((0, 2))}, ValueError, "no candidates"),
         ({"inv_temp": -1.0}, ValueError, "inv_temp must be"),
         ({"inv_temp": np.ones(M)}, ValueError, "inv_temp has shape"),

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin._backend.mesh import anywhere
-from jsoftmin._backend.pair_program import Footprint
+from jsoftmin._backend.pair_program import FUSED_NUMBERS, Footprint
 from jsoftmin._backend.platform import per_platform
 
 T = TypeVar("T")
@@ -25,7 +25,6 @@ _SLOW_COLUMNS = 2**14 if jax.__version_info__ < (0, 11) else math.inf
 # arrays of that size where a value holds one, and on a CPU they must stay in cache together.
 _VALUE_PAIRS = 2**21, 2**24
 _DERIVATIVE_PAIRS = 2**19, 2**23
-FUSED_NUMBERS = 16  # A cost with more intermediate numbers than this gets smaller blocks.
 
 
 def with_block_size(
@@ -118,7 +117,7 @@ def on_shards(function: Callable[[Any, Any], T], rows: Any, shared: Any) -> T:
 
     rows = jax.tree.map(lambda x: place(x) if _is_common(x) else place(x, names or None), rows)
     shared = jax.tree.map(place, shared)
-    # An automatic mesh does not say where the rows lie. Its finest split refines every other.
+    # An automatic mesh does not say where the rows lie, so split them over all of its devices.
     shards = math.prod(mesh.shape[name] for name in (*names, *mesh.auto_axes))
     shards = math.gcd(shards, count) if isinstance(count, int) and first.size else 1
     if shards == 1:
@@ -128,10 +127,10 @@ def on_shards(function: Callable[[Any, Any], T], rows: Any, shared: Any) -> T:
         # Each shard sums the gradient of its own copy, and they communicate once, at the end.
         return jnp.broadcast_to(x, (shards, *x.shape), out_sharding=sharding(names or None))
 
-    def deal(x: Array) -> Array:
+    def by_shard(x: Array) -> Array:
         return copies(x) if _is_common(x) else x.reshape(shards, count // shards, *x.shape[1:])
 
-    results = jax.vmap(function)(jax.tree.map(deal, rows), jax.tree.map(copies, shared))
+    results = jax.vmap(function)(jax.tree.map(by_shard, rows), jax.tree.map(copies, shared))
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
 
 

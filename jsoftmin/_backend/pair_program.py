@@ -5,17 +5,22 @@ change to a closure. A `Program` is known by what it computes, and what it close
 """
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Literal, Primitive
 
 from jsoftmin._backend import unrolling
+from jsoftmin._backend.jaxprs import CONTROL_FLOW, equations, nested, refuse_narrowed_constants
 
+FUSED_NUMBERS = 16  # A cost with more intermediate numbers than this gets smaller blocks.
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -29,6 +34,15 @@ class _Step(NamedTuple):
     types: tuple[Any, ...]
 
 
+class _Body(NamedTuple):
+    """The steps of the whole function, or of one of its branches or loops."""
+
+    inputs: tuple[int, ...]
+    steps: tuple[_Step, ...]
+    results: tuple[Any, ...]
+    types: tuple[Any, ...]
+
+
 class Footprint(NamedTuple):
     """How many numbers one evaluation makes from x alone, from y alone, and from both."""
 
@@ -39,39 +53,43 @@ class Footprint(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A straight-line program. Its first values are the leaves of x, then those of y."""
+    """A function of the leaves of x, then those of y. Two are equal if their keys are."""
 
     key: Hashable = dataclasses.field(repr=False)
-    steps: tuple[_Step, ...] = dataclasses.field(compare=False, repr=False)
+    body: _Body = dataclasses.field(compare=False, repr=False)
     constants: tuple[int, ...] = dataclasses.field(compare=False)
-    result: Any = dataclasses.field(compare=False)
     result_type: Any = dataclasses.field(compare=False)
     footprint: Footprint = dataclasses.field(compare=False)
 
     def __call__(
-        self,
-        constants: Sequence[Any],
-        x: Sequence[Any],
-        y: Sequence[Any],
-        on_entry: Callable[[Any], Any] = lambda value: value,
+        self, constants: Any, x: Any, y: Any, on_entry: Callable[[Any], Any] = lambda value: value
     ) -> Any:
         """Evaluates one pair of points, whose leaves have been through `unrolling.split`.
 
         `on_entry` is applied to each constant, and again where `shard_map` lets it vary.
         """
-        values = dict(enumerate(map(unrolling.as_parts, [*x, *y])))
-        values.update(zip(self.constants, map(on_entry, constants), strict=True))
+        values = dict(zip(self.constants, map(on_entry, constants), strict=True))
+        return _run(values, on_entry, self.body, *map(unrolling.as_parts, [*x, *y]))[0]
 
-        def read(operand: Any) -> Any:
-            return operand.val if isinstance(operand, Literal) else values[operand]
 
-        for step in self.steps:
-            operands = [read(operand) for operand in step.operands]
-            results = unrolling.apply(step.primitive, step.params, operands, step.types)
-            if step.primitive.name == "pvary":
-                results = [unrolling.each(on_entry, result) for result in results]
-            values.update(zip(step.results, results, strict=True))
-        return jnp.asarray(unrolling.whole(read(self.result)), self.result_type.dtype)
+def _run(values: dict[int, Any], on_entry: Any, body: _Body, *arguments: Any) -> list[Any]:
+    values = values | dict(zip(body.inputs, arguments, strict=True))
+
+    def read(operands: Sequence[Any]) -> list[Any]:
+        return [x.val if isinstance(x, Literal) else values[x] for x in operands]
+
+    for step in body.steps:
+        name, params, operands = step.primitive.name, dict(step.params), read(step.operands)
+        if "bodies" in params:
+            bodies = [functools.partial(_run, values, on_entry, x) for x in params.pop("bodies")]
+            results = CONTROL_FLOW[name].run(bodies, [*map(unrolling.whole, operands)], **params)
+        else:
+            results = unrolling.apply(step.primitive, params, operands, step.types)
+        if name == "pvary":
+            results = [unrolling.each(on_entry, result) for result in results]
+        values.update(zip(step.results, results, strict=True))
+    results = map(unrolling.whole, read(body.results))
+    return [jnp.asarray(x, kind.dtype) for x, kind in zip(results, body.types, strict=True)]
 
 
 def trace(name: str, function: Any, x: Any, y: Any) -> tuple[Program, list[Any]]:
@@ -82,17 +100,15 @@ def trace(name: str, function: Any, x: Any, y: Any) -> tuple[Program, list[Any]]
     if getattr(shape, "shape", None) != ():
         got = jax.tree.map(lambda leaf: leaf.shape, shape)
         raise ValueError(f"{name} must return one scalar for x[i] and y[j], got shape {got}.")
+    refuse_narrowed_constants(name, function, closed)
 
-    types = [variable.aval for variable in closed.jaxpr.invars]
-    recorder = _Recorder(len(types))
-    (result,) = recorder.inline(closed, range(len(types)))
-    steps, num_x = tuple(recorder.steps), len(jax.tree.leaves(x))
-    inputs = num_x, tuple(types), tuple(recorder.constants)
-    key = inputs, _signature([*map(_step_signature, steps), result])
-    footprint = _footprint(steps, types[:num_x], types[num_x:])
-    program = Program(key, steps, tuple(recorder.constants), result, closed.out_avals[0], footprint)
-    constants = list(recorder.constants.values())
-    if any(eqn.primitive.name in _CUSTOM_RULES for eqn, _ in _equations(closed)):
+    recorder = _Recorder()
+    sources = ["x"] * len(jax.tree.leaves(x)) + ["y"] * len(jax.tree.leaves(y))
+    body = recorder.body(closed, sources)
+    numbers, constants = tuple(recorder.constants), list(recorder.constants.values())
+    key = _signature([sources, closed.in_avals, numbers, body])
+    program = Program(key, body, numbers, closed.out_avals[0], Footprint(**recorder.sizes))
+    if any(eqn.primitive.name in _CUSTOM_RULES for eqn in equations(closed)):
         rules = _derivative_signature(program, constants, *map(jax.tree.leaves, points))
         program = dataclasses.replace(program, key=(key, rules))
     return program, constants
@@ -105,83 +121,129 @@ def _point_type(leaf: Any) -> Any:
 
 
 class _Recorder:
-    """Flattens a jaxpr and the jitted functions in it."""
+    """Flattens a jaxpr and the jitted functions in it, and measures its `Footprint`."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self) -> None:
+        self.types: list[Any] = []
+        self.sources: dict[int, str] = {}  # "x", "y" or "pair", for each value that has one.
+        self.sizes = dict.fromkeys(Footprint._fields, 0)
         self.steps: list[_Step] = []
         self.constants: dict[int, Any] = {}
 
-    def new_value(self) -> int:
-        self.size += 1
-        return self.size - 1
+    def new_value(self, kind: Any, source: str | None = None) -> int:
+        if source:
+            self.sources[len(self.types)] = source
+            self.sizes[source] += _size([kind])
+        self.types.append(kind)
+        return len(self.types) - 1
 
-    def constant(self, value: Any) -> int:
-        number = self.new_value()
-        self.constants[number] = value
-        return number
+    def constant(self, value: Any, kind: Any) -> int:
+        self.constants[len(self.types)] = value
+        return self.new_value(kind)
 
-    def inline(self, closed: Any, arguments: Sequence[Any]) -> list[Any]:
+    def as_data(self, operand: Any) -> Any:
+        """Makes a literal float a constant, so that a new value compiles nothing."""
+        if isinstance(operand, Literal) and _is_float(kind := self.type_of(operand)):
+            return self.constant(np.asarray(operand.val, kind.dtype), kind)
+        return operand
+
+    def type_of(self, operand: Any) -> Any:
+        return operand.aval if isinstance(operand, Literal) else self.types[operand]
+
+    def sources_of(self, operands: Sequence[Any]) -> set[str]:
+        return {self.sources[x] for x in operands if isinstance(x, int) and x in self.sources}
+
+    def body(self, closed: Any, sources: Sequence[str | None] = ()) -> _Body:
+        outer, self.steps = self.steps, []
+        inputs = tuple(map(self.new_value, closed.in_avals, sources or itertools.repeat(None)))
+        results = tuple(map(self.as_data, self.inline(closed, inputs)))
+        steps, self.steps = tuple(self.steps), outer
+        return _Body(inputs, steps, results, tuple(closed.out_avals))
+
+    def call(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Records a function with one result."""
+        return self.inline(jax.make_jaxpr(function)(*map(self.type_of, operands)), operands)[0]
+
+    def inline(self, closed: Any, arguments: Sequence[Any], taken: int | None = None) -> list[Any]:
+        """Records a jaxpr. If it is a branch, `taken` is the value that says whether it counts."""
         jaxpr = closed.jaxpr
         names = dict(zip(jaxpr.invars, arguments, strict=True))
-        names.update(zip(jaxpr.constvars, map(self.constant, closed.consts), strict=True))
+        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            names[variable] = self.constant(value, variable.aval)
 
         def read(atoms: Sequence[Any]) -> list[Any]:
             return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
-            operands = read(eqn.invars)
-            if eqn.primitive.name == "jit":
-                results = self.inline(eqn.params["jaxpr"], operands)
-            else:
-                if eqn.primitive.name != "pow":  # XLA simplifies a known exponent.
-                    operands = [self.as_data(operand) for operand in operands]
-                results = [self.new_value() for _ in eqn.outvars]
-                types = tuple(variable.aval for variable in eqn.outvars)
-                self.steps.append(
-                    _Step(eqn.primitive, eqn.params, tuple(operands), tuple(results), types)
-                )
-            names.update(zip(eqn.outvars, results, strict=True))
+            names.update(zip(eqn.outvars, self.record(eqn, read(eqn.invars), taken), strict=True))
         return read(jaxpr.outvars)
 
-    def as_data(self, operand: Any) -> Any:
-        """Makes a literal float a constant, so that a new value compiles nothing."""
-        kind: Any = operand.aval if isinstance(operand, Literal) else None
-        if kind is not None and jnp.issubdtype(kind.dtype, jnp.floating):
-            return self.constant(np.asarray(operand.val, kind.dtype))
-        return operand
+    def record(self, eqn: Any, operands: list[Any], taken: int | None) -> list[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if name == "jit":
+            return self.inline(params["jaxpr"], operands, taken)
+        if name == "cond" and self.sources_of(operands[:1]):
+            shared = [self.type_of(x) for x in operands if not self.sources_of([x])]
+            if _size(shared) > FUSED_NUMBERS:
+                return self.record_as_select(params["branches"], operands, taken)
+        # A branch that is not taken gets a cotangent of 0, which no step may turn into NaN.
+        if taken is not None and self.sources_of(operands):
+            if name == "dot_general":  # A guard for each pair would rule out a matrix product.
+                product = functools.partial(eqn.primitive.bind, **params)
+                return [self.call(functools.partial(_with_finite_slopes, product), *operands)]
+            if name not in ("gather", "dynamic_slice"):
+                operands = [
+                    self.call(_guard, taken, x) if isinstance(x, int) else x for x in operands
+                ]
+        if name != "pow":  # XLA simplifies a known exponent.
+            operands = [self.as_data(operand) for operand in operands]
+        used = self.sources_of(operands)
+        source = "pair" if len(used) > 1 else next(iter(used), None)
+        if source:
+            self.sizes[source] += _inner_size(eqn)
+        if name in CONTROL_FLOW and not params.get("branches_platforms"):
+            jaxprs, params = CONTROL_FLOW[name].read(eqn)
+            params["bodies"] = tuple(map(self.body, jaxprs))
+        types = tuple(variable.aval for variable in eqn.outvars)
+        results = [self.new_value(kind, source) for kind in types]
+        self.steps.append(_Step(eqn.primitive, params, tuple(operands), tuple(results), types))
+        return results
+
+    def record_as_select(self, branches: Any, operands: list[Any], taken: int | None) -> list[Any]:
+        """Runs every branch. So would vmap, but it would copy shared operands for each pair."""
+        index, cases = operands[0], []
+        for i, branch in enumerate(branches):
+            chosen = self.call(functools.partial(jnp.equal, i), index)
+            chosen = chosen if taken is None else self.call(jnp.logical_and, chosen, taken)
+            cases.append(self.inline(branch, operands[1:], chosen))
+        return [self.call(lax.select_n, index, *values) for values in zip(*cases, strict=True)]
 
 
-def _equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
-    """Every equation at any depth, and how often a scan repeats it."""
-    for eqn in jaxpr.eqns:
-        yield eqn, repeats
-        yield from _nested_equations(eqn.params, repeats)
+def _is_float(kind: Any) -> bool:
+    return jnp.issubdtype(kind.dtype, jnp.inexact)
 
 
-def _nested_equations(params: dict[str, Any], repeats: int = 1) -> Iterator[tuple[Any, int]]:
-    for value in params.values():
-        for inner in value if isinstance(value, tuple) else (value,):
-            if hasattr(inner, "eqns"):
-                yield from _equations(inner, repeats * params.get("length", 1))
+def _guard(taken: Any, x: Any) -> Any:
+    return jnp.where(taken, x, lax.stop_gradient(x)) if _is_float(x) else x
 
 
-def _footprint(steps: Sequence[_Step], x: Sequence[Any], y: Sequence[Any]) -> Footprint:
-    def size(types: Sequence[Any]) -> int:
-        sizes = (math.prod(getattr(kind, "shape", ())) for kind in types)
-        return sum(n if isinstance(n, int) else 1 for n in sizes)
+def _with_finite_slopes(product: Callable[..., Any], *factors: Any) -> Any:
+    value = lax.stop_gradient(product(*factors))
+    of_finite = product(*(jnp.where(jnp.isfinite(x), x, 0) for x in factors))
+    return jnp.where(jnp.isfinite(value), of_finite, value)
 
-    sources = dict(enumerate(["x"] * len(x) + ["y"] * len(y)))
-    sizes = {"x": size(x), "y": size(y), "pair": 0}
-    for step in steps:
-        used = {sources[i] for i in step.operands if isinstance(i, int) and i in sources}
-        if used:
-            source = used.pop() if len(used) == 1 else "pair"
-            sources.update(dict.fromkeys(step.results, source))
-            sizes[source] += size(step.types)
-            for eqn, repeats in _nested_equations(step.params):
-                sizes[source] += repeats * size([variable.aval for variable in eqn.outvars])
-    return Footprint(**sizes)
+
+def _size(types: Sequence[Any]) -> int:
+    sizes = (math.prod(getattr(kind, "shape", ())) for kind in types)
+    return sum(n if isinstance(n, int) else 1 for n in sizes)
+
+
+def _inner_size(eqn: Any) -> int:
+    """The numbers made inside an equation. A `cond` under vmap also copies its operands."""
+    copied = eqn.invars if eqn.primitive.name == "cond" else []
+    inner = [step for jaxpr in nested(eqn) for step in jaxpr.eqns]
+    made = sum(_size([x.aval for x in step.outvars]) + _inner_size(step) for step in inner)
+    return _size([x.aval for x in copied]) + eqn.params.get("length", 1) * made
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,13 +252,6 @@ class _Identity:
 
     address: int
     value: Any = dataclasses.field(compare=False)
-
-
-def _step_signature(step: _Step) -> Any:
-    params = step.params
-    if step.primitive.name in _CUSTOM_RULES:  # The rule itself is wrapped anew by every trace.
-        params = {"call_jaxpr": params["call_jaxpr"]}
-    return step.primitive, sorted(params.items()), step.operands, step.types
 
 
 def _signature(value: Any) -> Hashable:
@@ -210,12 +265,14 @@ def _signature(value: Any) -> Hashable:
         def read(atoms: Sequence[Any]) -> tuple[Any, ...]:
             return tuple(atom if isinstance(atom, Literal) else numbers[atom] for atom in atoms)
 
-        steps = [
-            _step_signature(_Step(eqn.primitive, eqn.params, read(eqn.invars), (), ()))
-            for eqn in jaxpr.eqns
-        ]
+        steps = [_Step(eqn.primitive, eqn.params, read(eqn.invars), (), ()) for eqn in jaxpr.eqns]
         types = [variable.aval for variable in variables]
         return _signature([getattr(value, "consts", ()), types, steps, read(jaxpr.outvars)])
+    if isinstance(value, _Step):
+        params = value.params
+        if value.primitive.name in _CUSTOM_RULES:  # Every trace wraps the rule itself anew.
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        return _signature([value.primitive, sorted(params.items()), value.operands, value.types])
     if isinstance(value, Literal):
         return value.aval, _signature(np.asarray(value.val))
     if isinstance(value, np.ndarray):

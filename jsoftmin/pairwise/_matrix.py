@@ -12,7 +12,6 @@ from jax import Array, lax
 
 from jsoftmin._backend.barriers import computed_once
 from jsoftmin._backend.blocks import (
-    FUSED_NUMBERS,
     for_each_row,
     in_blocks,
     is_worth_guarding,
@@ -21,7 +20,7 @@ from jsoftmin._backend.blocks import (
     with_block_size,
 )
 from jsoftmin._backend.mesh import varying_along, varying_axes
-from jsoftmin._backend.pair_program import Program, trace
+from jsoftmin._backend.pair_program import FUSED_NUMBERS, Program, trace
 from jsoftmin._backend.unrolling import split
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import with_rank
@@ -33,7 +32,7 @@ from jsoftmin._softmin.candidates import Candidates
 T = TypeVar("T")
 PairFunction: TypeAlias = Callable[[Any, Any], Any]
 
-
+# The value from one pass over the matrix, and its derivatives from another.
 in_two_passes = functools.partial(evaluated_by, recompute=True)
 
 
@@ -130,7 +129,7 @@ class Matrix:
         def on_shard(size: int, all_rows: Any, shared: Any) -> Any:
             (rows, chosen), (y, *functions) = all_rows, shared
             if differentiable and self._masks_columns:  # Masked points may hold anything.
-                shared = _stand_in(y, rows[2][0]), *functions
+                shared = _fill_with_first(y, rows[2][0]), *functions
             run = functools.partial(in_blocks, on_block, size=size)
             return run(rows, shared) if chosen is None else only_at(run, rows, shared, chosen, most)
 
@@ -192,10 +191,10 @@ class Matrix:
             branches = [jax.checkpoint(f, prevent_cse=False) for f in (plain, guarded)]
             return lax.switch(needs_guard.astype(jnp.int32), branches, *arguments)
 
-        has_unchosen = ~jnp.isfinite(jnp.sum(costs, 1, checks.working_dtype(costs.dtype)))
+        has_dead_pair = ~jnp.isfinite(jnp.sum(costs, 1, checks.working_dtype(costs.dtype)))
         if where is not None:
-            has_unchosen |= ~(jnp.any if self._masks_columns else jnp.all)(where, 1)
-        needs_guard = is_worth_guarding(has_unchosen, self.cost.program.footprint)
+            has_dead_pair |= ~(jnp.any if self._masks_columns else jnp.all)(where, 1)
+        needs_guard = is_worth_guarding(has_dead_pair, self.cost.program.footprint)
         return in_two_passes(lambda x, *_: x, formula, costs, needs_guard, inputs, weights, where)
 
 
@@ -211,7 +210,12 @@ def check_matrix(
     """Checks the arguments that every function of a lazy matrix takes."""
     if not callable(cost_fn):
         raise TypeError(f"cost_fn must be a function of x[i] and y[j], got {type(cost_fn)}.")
+    given = zip(jax.tree.leaves(x), jax.tree.leaves(y), strict=False)
     x, y = _check_points("x", x), _check_points("y", y)
+    for a, b in given:  # A single point has gaps only to those of the other set.
+        if type(a) is type(b) is np.ndarray and (a.shape[1:], a.dtype) == (b.shape[1:], b.dtype):
+            both = np.concatenate([a, b])
+            checks.refuse_narrowing("x with y", both, jax.dtypes.canonicalize_dtype(both.dtype))
     where_fn, where = (where, None) if callable(where) else (None, where)
     matrix = _traced(cost_fn, where_fn, x, y, bool(maximize), _all_axes((x, y, weights, where)))
     if matrix.shape[1] == 0:
@@ -262,9 +266,10 @@ def _check_points(name: str, points: Any) -> Any:
         if isinstance(leaf, jax.Array):
             return leaf
         leaf = np.asanyarray(leaf)
-        if isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.kind in "fO":
-            return checks.as_floats(name, leaf)
-        return jnp.asarray(leaf)
+        is_float = isinstance(leaf, np.ma.MaskedArray) or leaf.dtype.kind in "fO"
+        array = checks.as_floats(name, leaf) if is_float else jnp.asarray(leaf)
+        checks.refuse_narrowing(name, leaf, array.dtype)
+        return array
 
     return jax.tree.map(convert, points)
 
@@ -275,7 +280,7 @@ def _select(keep: Array, leaf: Array, other: Array) -> Array:
     return jnp.where(keep, leaf, lax.stop_gradient(other))
 
 
-def _stand_in(points: Any, keep: Array) -> Any:
+def _fill_with_first(points: Any, keep: Array) -> Any:
     """Replaces the points that are not kept with the first that is."""
     first = jnp.argmax(keep)
     return jax.tree.map(lambda x: _select(keep, x, lax.dynamic_index_in_dim(x, first)), points)
@@ -285,7 +290,7 @@ def _live_costs(cost: _Function, x: Any, y: Any, live: Array) -> Array:
     """The costs of the live pairs. Each of the others is evaluated at a live pair instead."""
     has_live = jnp.any(live, 1)
     partners = jnp.argmax(live, 1)
-    x, partners = _stand_in((x, partners), has_live)
+    x, partners = _fill_with_first((x, partners), has_live)
 
     def on_block(rows: Any, shared: Any) -> Array:
         (live, partners, x), (cost, y, any_live) = rows, shared
