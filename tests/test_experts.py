@@ -197,6 +197,7 @@ def test_the_guarantees_hold_on_any_sequence(kind, inputs, outcomes, prior):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow_except("log")
 @pytest.mark.parametrize("kind", ["any", "swinging", "log"])
 def test_a_bound_met_with_equality_holds_as_computed(kind, rng):
     shape, rule = (2000, 100, N), RULES["log" if kind == "log" else "any"](weights=PRIOR)
@@ -455,6 +456,13 @@ def test_concrete_nonsense_is_refused(call, message):
     for f in (call, jax.jit(call)):
         with pytest.raises(ValueError, match=message):
             f()
+
+
+def test_a_mask_is_not_lost():
+    masked = np.ma.masked_equal([[0.0, 1.0]], 1)
+    for arguments in (list(masked), [0.0]), ([[0.0, 1.0]], masked[:, 1]):
+        with pytest.raises(TypeError, match="masked array"):
+            experts.squared_loss().run(*arguments)
 
 
 def test_swapped_arguments_are_refused():

@@ -67,6 +67,15 @@ def assert_same(a, b):
 
 
 @pytest.mark.slow_except("float32")
+@pytest.mark.parametrize("offset", [1.7e9, 2**40])
+def test_a_step_loses_neither_digits_nor_a_mask(offset):
+    costs, tracker, test = np.array([[0, 1], [0, 3]]), online.tracker(0.1), online.martingale(0.1)
+    for rule, start in (tracker, tracker.init(2, 3.0)), (test, test.init(jax.random.key(0))):
+        assert_same(rule.update(costs + offset, start), rule.update(costs, start))
+        with pytest.raises(TypeError, match="masked array"):
+            rule.update(list(np.ma.masked_equal(costs, 3)), start)
+
+
 def test_many_near_to_isolated_shift(dtype):
     def draw(seed, size, mixture):
         return np.asarray(experiments.experiment2(jax.random.key(seed), 4000, mixture).costs)[:size]

@@ -76,9 +76,7 @@ def make_mdp(
             f"costs must have shape (states, actions), with one of each or more, got {costs.shape}."
             " Use jax.vmap for a batch of processes."
         )
-    given = check_arguments(
-        costs, -1, weights, where, maximize, keep_level=True
-    ).check_has_candidates()
+    given = check_arguments(costs, -1, weights, where, maximize, keep_level=True)
     transitions = checks.as_floats("transitions", transitions)
     successors = _check_shapes(costs.shape, transitions.shape, next_states)
     gamma = checks.as_floats("discount", checks.as_scalar("discount", discount))

@@ -17,7 +17,10 @@ def core(x):
     return (
         [f(x, 3.0) for f in (jsm.softmin, jsm.gibbs_weights, jsm.log_gibbs_weights)],
         jsm.mellowmax(x, 3.0, normalize=False),
-        [f(jnp.where(x < 0.02, -jnp.inf, x), 3.0) for f in (jsm.relaxation_error, jsm.gibbs_weights)],
+        [
+            f(jnp.where(x < 0.02, -jnp.inf, x), 3.0)
+            for f in (jsm.relaxation_error, jsm.gibbs_weights)
+        ],
         jsm.relaxation_error(x, 3.0, weights=x, where=x < 0.9),
         jsm.threshold(x, rtol=0.2),
         jsm.calibrate(x, 0.1, confidence=0.8).inv_temp,
