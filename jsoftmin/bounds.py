@@ -22,7 +22,14 @@ from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria import _lower_limit
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import relax
-from jsoftmin._softmin.landscape import Landscape, Options, check_epsilon, check_options, survey
+from jsoftmin._softmin.landscape import (
+    Landscape,
+    Options,
+    check_epsilon,
+    check_options,
+    describe,
+    survey,
+)
 
 __all__ = [
     "Interval",
@@ -60,8 +67,7 @@ def worst_case(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> A
       >>> print(f"{bounds.worst_case([0.0, 1.0, 2.0], 2.0):.4f}")
       0.5493
     """
-    given = check_options(costs, options)
-    return survey(_outward(_worst_case, _UP), given, given.check_inv_temp(inv_temp))
+    return describe(_outward(_worst_case, _UP), costs, options, inv_temp)
 
 
 def near_optimal(
@@ -76,9 +82,7 @@ def near_optimal(
       >>> print(f"{bounds.near_optimal([0.0, 0.05, 2.0], 2.0, 0.1):.4f}")
       0.3027
     """
-    given = check_options(costs, options)
-    inv_temp, epsilon = given.check_inv_temp(inv_temp), check_epsilon(given, epsilon)
-    return survey(_outward(_near_optimal, _UP), given, inv_temp, epsilon)
+    return describe(_outward(_near_optimal, _UP), costs, options, inv_temp, epsilon)
 
 
 def near_optimal_lower(
@@ -91,9 +95,7 @@ def near_optimal_lower(
       >>> print(f"{bounds.near_optimal_lower([0.0, 0.05, 2.0], 2.0, 1.0):.4f}")
       0.1700
     """
-    given = check_options(costs, options)
-    inv_temp, epsilon = given.check_inv_temp(inv_temp), check_epsilon(given, epsilon)
-    return survey(_outward(_near_optimal_lower, _DOWN), given, inv_temp, epsilon)
+    return describe(_outward(_near_optimal_lower, _DOWN), costs, options, inv_temp, epsilon)
 
 
 def best_near_optimal(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -104,8 +106,7 @@ def best_near_optimal(costs: Values, inv_temp: Values, **options: Unpack[Options
       >>> print(f"{bounds.best_near_optimal([0.0, 0.05, 2.0], 2.0):.4f}")
       0.2527
     """
-    given = check_options(costs, options)
-    return survey(_outward(_best_near_optimal, _UP), given, given.check_inv_temp(inv_temp))
+    return describe(_outward(_best_near_optimal, _UP), costs, options, inv_temp)
 
 
 def best_epsilon(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -116,8 +117,7 @@ def best_epsilon(costs: Values, inv_temp: Values, **options: Unpack[Options]) ->
       >>> print(bounds.best_epsilon([0.0, 0.05, 2.0], 2.0))
       0.05
     """
-    given = check_options(costs, options)
-    return survey(_outward(_best_epsilon, 0), given, given.check_inv_temp(inv_temp))
+    return describe(_outward(_best_epsilon, 0), costs, options, inv_temp)
 
 
 def top_two_gap(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Interval:
@@ -132,10 +132,8 @@ def top_two_gap(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> 
       >>> print(f"{lower:.4f} {upper:.4f}")
       0.4295 0.4858
     """
-    given = check_options(costs, options)
-    inv_temp = given.check_inv_temp(inv_temp)
-    lower = survey(_outward(_gap_lower, _DOWN), given, inv_temp)
-    return Interval(lower, survey(_outward(_gap_upper, _UP), given, inv_temp))
+    lower = describe(_outward(_gap_lower, _DOWN), costs, options, inv_temp)
+    return Interval(lower, describe(_outward(_gap_upper, _UP), costs, options, inv_temp))
 
 
 def cost_range(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -148,8 +146,7 @@ def cost_range(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> A
       >>> print(f"{bounds.cost_range([0.0, 1.0, 2.0], 0.0):.4f}")
       1.3333
     """
-    given = check_options(costs, options)
-    return survey(_outward(_cost_range, _UP), given, given.check_inv_temp(inv_temp))
+    return describe(_outward(_cost_range, _UP), costs, options, inv_temp)
 
 
 def asymptote(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -173,8 +170,7 @@ def asymptote_remainder(costs: Values, inv_temp: Values, **options: Unpack[Optio
       >>> print(f"{bounds.asymptote_remainder([0.0, 0.0, 1.0, 2.0], 2.0):.4f}")
       0.0677
     """
-    given = check_options(costs, options)
-    return survey(_outward(_asymptote_remainder, _UP), given, given.check_inv_temp(inv_temp))
+    return describe(_outward(_asymptote_remainder, _UP), costs, options, inv_temp)
 
 
 def worst_case_inv_temp(costs: Values, tol: Values, **options: Unpack[Options]) -> Array:

@@ -6,6 +6,7 @@ gives NaN for an instance with a NaN or −inf cost. None sorts a row. Result nu
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Unpack
 
 import jax
@@ -19,7 +20,7 @@ from jsoftmin._base.checks import Values
 from jsoftmin._softmin import statistics
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
-from jsoftmin._softmin.landscape import Landscape, Options, check_epsilon, check_options, survey
+from jsoftmin._softmin.landscape import Landscape, Options, check_options, describe, survey
 
 __all__ = [
     "cost_variance",
@@ -62,7 +63,7 @@ def top_two_gap(costs: Values, **options: Unpack[Options]) -> Array:
       >>> print(geometry.top_two_gap([[4.0, 1.0, 1.5], [2.0, 2.0, 7.0]]))
       [0.5 0. ]
     """
-    return survey(_top_two_gap, check_options(costs, options))
+    return describe(_top_two_gap, costs, options, np.inf)
 
 
 def near_optimal_count(costs: Values, epsilon: Values, **options: Unpack[Options]) -> Array:
@@ -76,8 +77,7 @@ def near_optimal_count(costs: Values, epsilon: Values, **options: Unpack[Options
       >>> print(geometry.near_optimal_count([1.0, 1.25, 3.0], 0.5))
       2.0
     """
-    given = check_options(costs, options)
-    return survey(_near_optimal_count, given, jnp.inf, check_epsilon(given, epsilon))
+    return describe(_near_optimal_count, costs, options, np.inf, epsilon)
 
 
 def near_optimal_mass(costs: Values, epsilon: Values, **options: Unpack[Options]) -> Array:
@@ -88,8 +88,7 @@ def near_optimal_mass(costs: Values, epsilon: Values, **options: Unpack[Options]
       >>> print(geometry.near_optimal_mass([1.0, 1.25, 3.0], 0.5, weights=[1, 2, 5]))
       0.375
     """
-    given = check_options(costs, options)
-    return survey(_near_optimal_mass, given, jnp.inf, check_epsilon(given, epsilon))
+    return describe(_near_optimal_mass, costs, options, np.inf, epsilon)
 
 
 def multiplicity(costs: Values, **options: Unpack[Options]) -> Array:
@@ -122,8 +121,7 @@ def mean_excess(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> 
       >>> print(f"{geometry.mean_excess([1e6, 1e6 + 1], 20.0):.4e}")
       2.0612e-09
     """
-    given = check_options(costs, options)
-    return survey(_mean_excess, given, given.check_inv_temp(inv_temp))
+    return describe(_of_gibbs(statistics.regret), costs, options, inv_temp)
 
 
 def mean_cost(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -146,8 +144,7 @@ def cost_variance(costs: Values, inv_temp: Values, **options: Unpack[Options]) -
       >>> print(geometry.cost_variance([1e6, 1e6 + 1], 0.0))
       0.25
     """
-    given = check_options(costs, options)
-    return survey(_cost_variance, given, given.check_inv_temp(inv_temp))
+    return describe(_cost_variance, costs, options, inv_temp)
 
 
 def entropy(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -160,8 +157,7 @@ def entropy(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Arra
       >>> print(f"{geometry.entropy([0.0, 0.0, float('inf')], 1.0):.4f}")
       0.6931
     """
-    given = check_options(costs, options)
-    return survey(_entropy, given, given.check_inv_temp(inv_temp))
+    return describe(_of_gibbs(statistics.entropy), costs, options, inv_temp)
 
 
 def kl_to_prior(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -174,8 +170,7 @@ def kl_to_prior(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> 
       >>> print(f"{geometry.kl_to_prior([0.0, 1.0], 1e-6):.4e}")
       1.2500e-13
     """
-    given = check_options(costs, options)
-    return survey(_kl_to_prior, given, given.check_inv_temp(inv_temp))
+    return describe(_of_gibbs(statistics.divergence), costs, options, inv_temp)
 
 
 def effective_sample_size(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -189,8 +184,7 @@ def effective_sample_size(costs: Values, inv_temp: Values, **options: Unpack[Opt
       >>> print(geometry.effective_sample_size([0.0, 0.0, 1.0], float("inf")))
       2.0
     """
-    given = check_options(costs, options)
-    return survey(_effective_sample_size, given, given.check_inv_temp(inv_temp))
+    return describe(_effective_sample_size, costs, options, inv_temp)
 
 
 def relative_effective_sample_size(
@@ -205,8 +199,7 @@ def relative_effective_sample_size(
       >>> print(geometry.relative_effective_sample_size([0, 1], float("inf"), weights=[1, 3]))
       0.25
     """
-    given = check_options(costs, options)
-    return survey(_relative_sample_size, given, given.check_inv_temp(inv_temp))
+    return describe(_of_gibbs(statistics.relative_sample_size), costs, options, inv_temp)
 
 
 def log_odds(
@@ -290,8 +283,9 @@ def _top_two_gap(landscape: Landscape) -> Array:
     return jnp.where(landscape.count(landscape.excess == 0) > 1, 0, landscape.next_level)
 
 
-def _mean_excess(landscape: Landscape) -> Array:
-    return statistics.regret(landscape.gibbs)
+@functools.cache  # `survey` compiles once for each function object.
+def _of_gibbs(statistic: Callable[..., Array]) -> Callable[[Landscape], Array]:
+    return lambda landscape: statistic(landscape.gibbs)
 
 
 def _mean_cost(landscape: Landscape) -> Array:
@@ -301,26 +295,14 @@ def _mean_cost(landscape: Landscape) -> Array:
 
 def _cost_variance(landscape: Landscape) -> Array:
     gibbs = landscape.gibbs
-    centred = gibbs.excess - _mean_excess(landscape)
+    centred = gibbs.excess - statistics.regret(gibbs)
     # The weight goes first: the square of a far cost may overflow on its own.
     return landscape.tile.layout.sum(gibbs.result.weights * centred * centred)
-
-
-def _entropy(landscape: Landscape) -> Array:
-    return statistics.entropy(landscape.gibbs)
-
-
-def _kl_to_prior(landscape: Landscape) -> Array:
-    return statistics.divergence(landscape.gibbs)
 
 
 def _effective_sample_size(landscape: Landscape) -> Array:
     squares = landscape.gibbs.expect(landscape.gibbs.result.weights)
     return jnp.where(squares == 0, 0, ratio(jnp.ones_like(squares), squares))
-
-
-def _relative_sample_size(landscape: Landscape) -> Array:
-    return statistics.relative_sample_size(landscape.gibbs)
 
 
 @functools.partial(jax.jit, static_argnums=2)

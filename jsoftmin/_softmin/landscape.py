@@ -105,7 +105,7 @@ class Landscape:
 def survey(
     formula: Callable[..., Array],
     given: Arguments,
-    inv_temp: Array | float = jnp.inf,
+    inv_temp: Array | float,
     *per_instance: Array,
     over_candidates: tuple[Any, ...] = (),
 ) -> Array:
@@ -118,6 +118,19 @@ def survey(
         return landscape.or_nan(formula(landscape, *rest))[..., 0]
 
     return map_differentiable(of_rows, candidates, *values, *over_candidates)
+
+
+def describe(
+    formula: Callable[..., Array],
+    costs: Values,
+    options: Options,
+    inv_temp: Values,
+    *epsilon: Values,
+) -> Array:
+    """`survey`, from a public function's own arguments."""
+    given = check_options(costs, options)
+    widths = [check_epsilon(given, x) for x in epsilon]
+    return survey(formula, given, given.check_inv_temp(inv_temp), *widths)
 
 
 def check_epsilon(given: Arguments, epsilon: Values) -> Array:

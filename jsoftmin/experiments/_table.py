@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from jsoftmin.experiments._published import Published
@@ -83,10 +84,11 @@ def summarize(
     measurements: Iterable[Measurement],
     published: Published,
 ) -> Table:
-    """Averages each row over its runs, and adds the published values."""
+    """Measures in float64, averages each row's runs, and adds the published values."""
     runs = collections.defaultdict(list)
-    for name, rule, scores in measurements:
-        runs[name, rule].append(scores)
+    with jax.enable_x64():
+        for name, rule, scores in measurements:
+            runs[name, rule].append(scores)
     rows = []
     for (name, rule), results in runs.items():
         row: dict[str, Any] = {"rule": rule, label: name}

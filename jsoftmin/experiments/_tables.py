@@ -36,22 +36,19 @@ _TIMED_LENGTHS, _TIMED_DECISIONS = (10, 20, 50, 100, 200), 100_000
 def table1() -> Table:
     """Table 1: coverage and error of five methods on Experiment 2, over 10 runs in float64."""
     title = "Table 1. Methods on Experiment 2: mean (sd) of 10 runs; the paper has one"
-    with jax.enable_x64():
-        return summarize(title, "method", _FORMATS, _methods(), _published.TABLE1)
+    return summarize(title, "method", _FORMATS, _methods(), _published.TABLE1)
 
 
 def table2() -> Table:
     """Table 2: the conformal rule on three mixtures of Experiment 2, over 10 runs in float64."""
     title = "Table 2. Mixtures of isolated/few-near/many-near: mean (sd) of 10 runs"
-    with jax.enable_x64():
-        return summarize(title, "mixture", _FORMATS, _mixtures(), _published.TABLE2)
+    return summarize(title, "mixture", _FORMATS, _mixtures(), _published.TABLE2)
 
 
 def table3() -> Table:
     """Table 3: the conformal rule under a shift of population, over 10 runs in float64."""
     title = "Table 3. Shift, calibration -> test: mean (sd) of 10 runs; the paper has one"
-    with jax.enable_x64():
-        return summarize(title, "scenario", _FORMATS, _shifts(), _published.TABLE3)
+    return summarize(title, "scenario", _FORMATS, _shifts(), _published.TABLE3)
 
 
 def table4() -> Table:
@@ -62,8 +59,7 @@ def table4() -> Table:
     """
     title = "Table 4. Time on this machine (the paper's is MATLAB's): mean (sd) of 5 runs"
     formats = {"calibration_s": ".5f", "online_us": ".3f", "fixed_online_us": ".3f"}
-    with jax.enable_x64():
-        return summarize(title, "num_candidates", formats, _timings(), _published.TABLE4)
+    return summarize(title, "num_candidates", formats, _timings(), _published.TABLE4)
 
 
 def table5() -> Table:
@@ -75,8 +71,7 @@ def table5() -> Table:
     title = "Table 5. Experiment 3: mean (sd) of 25 runs; returns and adverse rates are fitted"
     formats = {name: _FORMATS[name] for name in ("inv_temp", "coverage", "q95_error")}
     formats |= {"mean_return": ".3f", "adverse_rate": ".3f"}
-    with jax.enable_x64():
-        return summarize(title, "method", formats, _decisions(), _published.TABLE5)
+    return summarize(title, "method", formats, _decisions(), _published.TABLE5)
 
 
 def _methods() -> Iterator[Measurement]:

@@ -179,8 +179,7 @@ class Rule(abc.ABC):
             )
         if (known := _concrete((self, inputs))) is not None:
             rule, values = known
-            valid = rule._allows(values)
-            if not valid.all():
+            if not (valid := rule._allows(values)).all():
                 if rule.where is not None:
                     valid = valid | ~rule.where
                 if rule.prior is not None:

@@ -95,9 +95,8 @@ def tuned_inv_temp(
       0.1357
     """
     horizon, mass = _parameter("horizon", horizon), _parameter("prior_mass", prior_mass)
-    horizon = _checked(
-        "horizon", horizon, (horizon >= 1) & (horizon < np.inf), "finite and 1 or more"
-    )
+    is_valid = (horizon >= 1) & (horizon < np.inf)
+    horizon = _checked("horizon", horizon, is_valid, "finite and 1 or more")
     mass = _checked("prior_mass", mass, (mass > 0) & (mass <= 1), "above 0 and at most 1")
     width = _interval(low, high)[2]
     xp = _namespace(horizon, mass, width)
