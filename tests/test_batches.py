@@ -322,6 +322,7 @@ def test_merging_never_counts_an_instance_twice(tmp_path):
     assert (total.num_instances, first.num_instances) == (20, 9)
 
 
+@pytest.mark.slow
 def test_compiles_are_bounded(rng):
     compiles = []
 

@@ -175,6 +175,7 @@ def test_masks_zero_weights_and_special_instances_when_maximising_along_axis_0()
         assert np.isnan(values[0]) == name.startswith("near_optimal")
 
 
+@pytest.mark.slow
 def test_gradients(rng):
     def oracle(costs, inv_temp, weights):
         return expected(costs, inv_temp, 0.5, weights)

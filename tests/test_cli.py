@@ -50,6 +50,7 @@ def saved(tmp_path):
     return save
 
 
+@pytest.mark.slow
 def test_demo():
     command = [sys.executable, "-m", "jsoftmin", "demo"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -228,6 +228,7 @@ def test_a_read_only_directory_gets_one_line(refusal, tmp_path):
         assert "Read-only" in refusal("--out", tmp_path)
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.parametrize(
     ("generator", "regime", "ranges", "slack"),
     [

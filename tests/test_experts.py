@@ -71,7 +71,7 @@ def test_no_two_kinds_of_rule_can_share_a_compiled_program():
     assert [trees.count(tree) for tree in trees] == [1] * len(kinds)
 
 
-@pytest.mark.slow_except("float32", "float64-log")
+@pytest.mark.slow_except("float32-any", "float32-squared", "float32-logistic", "float32-log")
 @pytest.mark.parametrize("kind", RULES)
 def test_a_sequence_follows_the_definition(kind, dtype, rng):
     data, rule = game(kind, rng, dtype), RULES[kind](weights=dtype(8 * PRIOR))

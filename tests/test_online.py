@@ -419,6 +419,7 @@ def test_p_values_are_uniform_and_independent_past_the_memory(rng):
 STREAMS = (600, 40, 10)
 
 
+@pytest.mark.slow_except("distinct", "tied")
 @pytest.mark.parametrize("kind", ["distinct", "tied", "zero", "sorted batches", "exchangeable"])
 def test_false_alarm_rate(kind, rng):
     thresholds = {

@@ -153,6 +153,7 @@ def test_dead_pairs_reach_no_gradient(rng):
     assert_array_equal(by_points[~real], 0)
 
 
+@pytest.mark.slow
 def test_an_infinite_wide_cost_and_a_weightless_nan(rng):
     x, y = rng.random((N, 20), np.float32), rng.random((M, 20), np.float32)
     gates, weights = np.arange(M, dtype=np.float32), np.arange(M)[::-1]

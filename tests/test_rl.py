@@ -82,6 +82,7 @@ def assert_certified(mdp, exact, values, policy):
     return bound
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.parametrize("inv_temp", [0.0, 0.3, 5.0, 1e4, np.inf])
 @pytest.mark.parametrize("seed", [0, 1])
 def test_values_and_policy_are_exact(dtype, seed, inv_temp):

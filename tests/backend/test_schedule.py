@@ -89,7 +89,7 @@ def test_tiles_with_partly_shared_masks_and_priors(shape, rng):
     assert_allclose(jsm.softmin(costs, 5, weights=weights, where=where), expected, 1e-5)
 
 
-@pytest.mark.slow_except("softmin", "threshold")
+@pytest.mark.slow_except("threshold")
 @every_function
 def test_vmap_scan_and_checkpoint(f, rng):
     costs, values = rng.random((3, 12, 5), np.float32), np.float32([0.05, 0.1, 0.2])

@@ -27,6 +27,7 @@ def exact_mean(criterion, costs, inv_temp):
     return sum(oracle.measure(criterion, x, inv_temp) for x in instances) / len(costs)
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.parametrize("criterion", TOLS)
 def test_the_mean_is_on_the_safe_side(criterion, dtype, rng):
     costs = geometries.mixed(rng, 20, 4, dtype)
@@ -50,6 +51,7 @@ def test_an_entropy_out_of_reach():
     assert jsm.mean_threshold([[0.0, 1.0, inf], [0.0, 2.0, inf]], 0.7, criterion="entropy") == 0
 
 
+@pytest.mark.slow_except("entropy")
 @pytest.mark.parametrize(("criterion", "mapped"), [("error", "vmap"), ("entropy", "shard_map")])
 def test_derivatives_pool_a_mapped_axis(criterion, mapped, float64, rng):
     mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))

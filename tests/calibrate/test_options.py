@@ -149,6 +149,9 @@ TABLE = {
 }
 
 
+@pytest.mark.slow_except(
+    "calibrate", "criterion", "diagnose-groups", "tracker-sample_weight", "calibrate_batches-groups"
+)
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("name", TABLE)
 def test_the_whole_table(name, option):

@@ -22,7 +22,7 @@ def padded_mean(name, costs, inv_temp, nats=None):
     return (total + (nats or np.log(N)) / inv_temp) / (costs.shape[-2] + 1)
 
 
-@pytest.mark.slow_except("float32-error", "float64-regret")
+@pytest.mark.slow_except("float32-error")
 @pytest.mark.parametrize("name", ["error", "unnormalized", "regret"])
 def test_the_expected_value_is_within_tol_and_short_by_no_more_than_the_envelope(rng, dtype, name):
     costs, _ = sampling.trials(rng, dtype, 1000)

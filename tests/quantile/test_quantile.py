@@ -125,6 +125,7 @@ def test_each_group_is_calibrated_alone(criterion, rng):
         assert (result.rank[g], result.num_instances[g]) == (alone.rank, alone.num_instances)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_group_goes_to_its_selected_instance(rng):
     costs, groups = geometries.mixed(rng, 60, 6), np.arange(60) % 3
     gradient = jax.grad(lambda x: jsm.calibrate(x, 0.05, groups=groups, num_groups=3).inv_temp[1])
@@ -158,7 +159,7 @@ def test_confidence_by_simulation(criterion, rng):
     assert held >= 0.9
 
 
-@pytest.mark.slow_except("kl")
+@pytest.mark.slow
 @pytest.mark.parametrize("criterion", ["regret", "kl"])
 def test_groups_under_covariate_shift_by_simulation(criterion, rng):
     # The test scale has density 2x, or 2(1 − x) where small scales are the hard ones.

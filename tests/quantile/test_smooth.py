@@ -52,6 +52,7 @@ def check(scores, alpha, bandwidth=None):
     np.testing.assert_allclose(gradient, slopes, rtol=20 * eps)
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.parametrize("bandwidth", [None, 0, 0.03, 1])
 def test_matches_a_sort(dtype, rng, bandwidth):
     normal = rng.normal(size=SIZE)

@@ -19,6 +19,7 @@ def test_a_subnormal_inv_temp_counts_as_zero():
     assert_allclose(values, np.tile([inf, inf, 19.5], 50), 1e-6)
 
 
+@pytest.mark.slow
 def test_calibration_whose_pilot_has_too_many_infinite_thresholds(rng):
     costs = rng.random((16_384, 16), np.float32)
     costs[:1600, 1:] = inf  # With no spread, these meet `rtol` only at λ = inf.

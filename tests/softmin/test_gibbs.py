@@ -72,7 +72,7 @@ def test_derivatives_in_costs_parameter_and_weights(name, dtype):
     )
 
 
-@pytest.mark.slow_except("False-error")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmin", "error", "threshold"])
 @pytest.mark.parametrize("normalize", [True, False])
 def test_derivatives_with_maximize_a_mask_and_an_infinite_cost(name, normalize, float64):
