@@ -66,7 +66,6 @@ def assert_same(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
 
 
-@pytest.mark.slow_except("float32")
 @pytest.mark.parametrize("offset", [1.7e9, 2**40])
 def test_a_step_loses_neither_digits_nor_a_mask(offset):
     costs, tracker, test = np.array([[0, 1], [0, 3]]), online.tracker(0.1), online.martingale(0.1)
@@ -76,6 +75,7 @@ def test_a_step_loses_neither_digits_nor_a_mask(offset):
             rule.update(list(np.ma.masked_equal(costs, 3)), start)
 
 
+@pytest.mark.slow_except("float32")
 def test_many_near_to_isolated_shift(dtype):
     def draw(seed, size, mixture):
         return np.asarray(experiments.experiment2(jax.random.key(seed), 4000, mixture).costs)[:size]

@@ -348,8 +348,7 @@ class Trial:
         rows, flat, given = self.rows, self.flat, self.given
         by_costs, by_weights, by_rate = rows.slopes(self.criterion)
         if self.criterion in UPPER_LIMITS:  # The minimiser's is minus the sum of the others.
-            rounding = self.info.eps * total(by_costs.size) / self.accuracy["slope"]
-            by_costs = by_costs.plus(Sum(0, rows.is_tied * rounding))
+            by_costs = by_costs.plus(Sum(0, rows.is_tied * total(by_costs.size)))
         is_relative = self.tol < given.get("tol", inf)
         rtol, spread = given.get("rtol", 0) * is_relative, flat.slopes("regret")
         slopes = {
