@@ -55,7 +55,8 @@ def _bisect(search: Search, root: Array, upper: Array, wanted: Array) -> Array:
     def halve(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bracket
         middle = high - (high - low) // 2
-        meets = search.probe(lax.bitcast_convert_type(middle, dtype))[0] >= 0
+        # A residual of exactly 0 proves nothing: at a tiny λ, all its terms underflow.
+        meets = search.probe(lax.bitcast_convert_type(middle, dtype))[0] > 0
         meets |= middle == high
         return jnp.where(meets, low, middle), jnp.where(meets, middle, high)
 

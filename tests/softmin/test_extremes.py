@@ -1,6 +1,7 @@
 """Results at the ends of the floating-point range."""
 
 import jax
+import mpmath as mp
 import numpy as np
 import pytest
 from numpy import inf
@@ -81,3 +82,12 @@ def test_a_tiny_prior_on_the_minimiser_leaves_the_gradient_finite(criterion, tol
     root, slope = jax.jit(jax.value_and_grad(solve))(1.0)
     # The sample size depends on λ·gap alone. The regret is gap/(1 + 1e-22·exp(λ·gap)).
     assert_allclose(slope, 1 / (1 - tol) - root if criterion == "regret" else -root, 1e-3)
+
+
+def test_the_safe_side_where_the_residual_underflows(float64, rng):
+    costs, weights = rng.random(32) * 1e-288, np.where(np.arange(32) == 20, 1, 5e-18)
+    rtol = 1 - 2e-14
+    root = jsm.threshold(costs, rtol=rtol, weights=weights)
+    with mp.workdps(700):
+        instance = Instance(costs, weights)
+        assert instance.error(root) <= instance.error(0) * exact(rtol)
