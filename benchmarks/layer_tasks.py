@@ -4,6 +4,7 @@
 once the schedule was frozen. Keep it so: a task that informs a change moves to `TUNING`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -299,6 +300,106 @@ def attention(rng):
     return Task(data, _near(0.0, 0.1, (6, 4)), costs, 300, 0.03, weight_loss=squared_error)
 
 
+def colours_in_ten_bits(rng):
+    """The largest error in any channel counts."""
+
+    def costs(palette, pixels):
+        return functools.reduce(jnp.maximum, map(jnp.abs, _gaps(pixels, palette)))
+
+    pixels = 4 * np.vstack([_pixels(rng, "china.jpg"), _pixels(rng, "flower.jpg")])
+    return Task(rng.choice(pixels, ROWS), _near(0.0, 50.0, (12, 3)), costs, 1200, 30.0)
+
+
+def codebook(rng):
+    """A vector quantiser for heavy-tailed residuals, in small units."""
+    residuals = 1e-2 * rng.standard_t(5, (ROWS, 2))
+    return Task(residuals, _near(0.0, 3e-2, (32, 2)), _squared, 2500, 1e-3)
+
+
+def unequal_blobs(rng):
+    centres, shares = rng.normal(0, 3, (12, 5)), 0.75 ** np.arange(12)
+    points = centres[rng.choice(12, ROWS, p=shares / shares.sum())] + rng.normal(0, 0.5, (ROWS, 5))
+    return Task(points, _near(0.0, 0.5, (12, 5)), _squared, 400, 0.2)
+
+
+def lines(rng):
+    """Each head is a line, and its cost is the absolute residual."""
+    x, slopes = np.c_[rng.uniform(-2, 2, ROWS), np.ones(ROWS)], rng.normal(0, 2, (5, 2))
+    y = (x * slopes[rng.integers(5, size=ROWS)]).sum(-1, keepdims=True)
+
+    def costs(params, rows):
+        return jnp.abs(rows[0] @ params - rows[1])
+
+    return Task((x, y + rng.laplace(0, 0.1, y.shape)), _near(0.0, 0.1, (2, 5)), costs, 800, 0.05)
+
+
+def arm_angles(rng):
+    """Inverse kinematics: an arm reaches a point with its elbow up, or less often down."""
+    side = rng.choice([1, -1], ROWS, p=[0.85, 0.15])
+    shoulder, elbow = rng.uniform(-1, 1, ROWS), side * rng.uniform(0.5, 2, ROWS)
+    hand = np.exp(1j * shoulder) + np.exp(1j * (shoulder + elbow))
+
+    def costs(params, rows):
+        return _squared(_predict(params, rows[0]).reshape(-1, 4, 2), rows[1])
+
+    angles = np.c_[shoulder, elbow] + rng.normal(0, 0.05, (ROWS, 2))
+    return Task((np.c_[hand.real, hand.imag], angles), _mlp(2, 8), costs, 4000, 0.01)
+
+
+def delays(rng):
+    """A journey's time in minutes, which is now and then far longer."""
+    x = rng.uniform(-1, 1, (ROWS, 2))
+    extra = rng.choice([0, 10, 45], (ROWS, 1), p=[0.85, 0.12, 0.03])
+    y = 20 + 8 * x[:, :1] + extra * (1 + x[:, 1:] / 3) + rng.normal(0, 1, (ROWS, 1))
+
+    def costs(params, rows):
+        return jnp.abs(20 * _predict(params, rows[0]) - rows[1])
+
+    return Task((x, y), _mlp(2, 4), costs, 2000, 0.01)
+
+
+def chamfer_cube(rng):
+    """The edges of a cube, from a cloud that is far too wide."""
+    points = rng.choice([-1.0, 1.0], (ROWS, 3))
+    points[np.arange(ROWS), rng.integers(3, size=ROWS)] = rng.uniform(-1, 1, ROWS)
+    return Task(points, _near(3.0, 3.0, (32, 3)), _chamfer, 600, 0.1, batch=32)
+
+
+def bernoulli_mixture(rng):
+    def costs(logits, bits):
+        return jax.nn.softplus(logits).sum(-1) - bits @ logits.T
+
+    logits, shares = rng.normal(0, 2.5, (8, 20)), rng.dirichlet(np.full(8, 4.0))
+    bits = 1.0 * (rng.logistic(size=(ROWS, 20)) < logits[rng.choice(8, ROWS, p=shares)])
+    reference = _true_loss(costs(logits, bits), shares, 8)
+    return Task(bits, _near(0.0, 0.1, (8, 20)), costs, 1000, 0.1, reference)
+
+
+def closed_depots(rng):
+    """For each order, a depot is closed with chance 0.4, at a cost of 777,777."""
+
+    def costs(depots, rows):
+        return jnp.where(rows[1], 777_777.0, _squared(depots, rows[0]))
+
+    closed = rng.random((ROWS, 20)) < 0.4
+    return Task((_blobs(rng, 6, 2, 0.4), closed), _near(-4.0, 0.5, (20, 2)), costs, 1500, 0.05)
+
+
+def prototypes(rng):
+    """A classifier of digits: the weights over one prototype a class are its probabilities."""
+    images, labels = load_digits(return_X_y=True)
+    order = rng.permutation(len(images))
+    data = images[order] @ rng.normal(0, 0.02, (64, 12)), np.eye(10)[labels[order]]
+
+    def costs(centres, rows):
+        return _squared(centres, rows[0])
+
+    def cross_entropy(params, rows, log_weights):
+        return -(rows[1] * log_weights).sum(-1).mean()
+
+    return Task(data, _near(0.0, 0.1, (10, 12)), costs, 1000, 0.05, weight_loss=cross_entropy)
+
+
 TUNING = [
     colours,
     blobs_from_afar,
@@ -313,8 +414,6 @@ TUNING = [
     contrastive,
     cosine_contrastive,
     routing,
-]
-SET_ASIDE = [
     colours_from_grey,
     cosine_clusters,
     junction,
@@ -322,4 +421,16 @@ SET_ASIDE = [
     poisson_mixture,
     heads_by_class,
     attention,
+]
+SET_ASIDE = [
+    colours_in_ten_bits,
+    codebook,
+    unequal_blobs,
+    lines,
+    arm_angles,
+    delays,
+    chamfer_cube,
+    bernoulli_mixture,
+    closed_depots,
+    prototypes,
 ]
