@@ -26,7 +26,7 @@ _FIRST_LOG_ODDS, _LAST_LOG_ODDS, _EARLY_STEPS = 6.0, -4.5, 10.0
 
 # A loss on the weights rescales the costs to get the sharpness it wants, and a λ that kept
 # following would chase it without end. So λ settles early, and then falls only to avert collapse.
-_SETTLING_PROGRESS, _SETTLING_SHARE, _COLLAPSED_SHARE = 0.25, 0.2, 0.01
+_SETTLING_PROGRESS, _SETTLING_SHARE, _COLLAPSED_SHARE = 0.25, 0.25, 0.01
 
 # The share's log-odds fall by 1 to 2 for each unit of log λ. Near the target, one step along that
 # slope does as well as the solver, since the result is averaged over batches anyway.

@@ -93,32 +93,21 @@ def frozen_inv_temp(
 
 
 @jax.jit
-def _evaluate(
-    settings: Settings,
-    state: State,
-    given: Arguments,
-    level: Arguments,
-    log_inv_temp: ArrayLike | None,
-) -> Array:
-    found = frozen_inv_temp(settings, state, given, log_inv_temp, settings.goal(state.step))
+def _evaluate(settings: Settings, state: State, given: Arguments, level: Any, learned: Any) -> Any:
+    found = frozen_inv_temp(settings, state, given, learned, settings.goal(state.step))
     return _output(settings, level, found)
 
 
 @functools.partial(jax.jit, static_argnums=5)
 def _train(
-    settings: Settings,
-    state: State,
-    given: Arguments,
-    level: Arguments,
-    log_inv_temp: ArrayLike | None,
-    axes: Axes,
+    settings: Settings, state: State, given: Arguments, level: Any, learned: Any, axes: Axes
 ) -> tuple[Array, State]:
     goal, candidates = settings.goal(state.step), given.candidates()
     state = update(settings, state, candidates, axes)
     # Costs that say nothing about λ have the same weights at any λ, so 1 will do.
     stand_in = jnp.where(state.status == UNCALIBRATED, 1, state.inv_temp)
     usable = state._replace(status=jnp.maximum(state.status, RUNNING), inv_temp=stand_in)
-    found = frozen_inv_temp(settings, usable, given, log_inv_temp, goal)
+    found = frozen_inv_temp(settings, usable, given, learned, goal)
     if settings.temperature == "calibrated" and settings.gradient != "stop":
         own = _of_batch(settings, goal, candidates, state.typical_spread, axes)
         found = jnp.where(is_positive_and_finite(own) & (found >= 0), own, found.astype(own.dtype))

@@ -91,7 +91,7 @@ def test_bad_and_empty_instances_are_left_out():
 def test_under_weights_it_settles_and_then_only_averts_collapse(output):
     chosen = layer.configure(output=output)
     state = after(30, draw(), chosen)
-    assert_allclose(state.inv_temp, at_entropy(draw(), 0.2 * NATS), rtol=1e-3)
+    assert_allclose(state.inv_temp, at_entropy(draw(), 0.25 * NATS), rtol=1e-3)
     operator = jsm.gibbs_weights if output == "weights" else jsm.log_gibbs_weights
     assert_allclose(train(draw(), chosen, state)[0], operator(draw(), state.inv_temp), rtol=1e-5)
     for factor in 1e-3, 3:
@@ -107,7 +107,7 @@ def test_a_prior_a_mask_an_axis_and_maximize(rng):
     values = np.where(mask, -draw(), np.nan).T.astype(np.float16)
     weights, state = train(values, chosen, weights=prior, where=mask[:, None])
     present = -values.T[:, mask & (prior > 0)]
-    assert_allclose(state.inv_temp, at_entropy(present, 0.2 * np.log(6)), rtol=1e-3)
+    assert_allclose(state.inv_temp, at_entropy(present, 0.25 * np.log(6)), rtol=1e-3)
     terms = prior * np.exp(float(state.inv_temp) * np.nan_to_num(values.T.astype(float))) * mask
     assert weights.dtype == np.float16
     assert_allclose(weights.T, terms / terms.sum(-1, keepdims=True), atol=1e-3)
