@@ -62,7 +62,7 @@ def _row(name, calls, retraces):
     return {
         "input": name,
         "fixed ms": 1e3 * seconds["fixed"],
-        "layer / fixed": seconds["layer"] / seconds["fixed"],
+        **{f"{x} / fixed": seconds[x] / seconds["fixed"] for x in calls if x != "fixed"},
         "retraces": retraces(),
     }
 
@@ -75,7 +75,8 @@ def _training(widths, heads, batch):
     ]
     x, y = (jnp.asarray(rng.standard_normal((batch, n), np.float32)) for n in (widths[0], TARGETS))
     traces = []
-    choices = {"fixed": layer.configure(inv_temp=10.0), "layer": layer.configure()}
+    options = {"fixed": {"inv_temp": 10.0}, "layer": {}, "rtol": {"rtol": 0.2}}
+    choices = {name: layer.configure(**x) for name, x in options.items()}
     calls = {name: _stepper(settings, params, x, y, traces) for name, settings in choices.items()}
     name = f"step, MLP {'-'.join(map(str, widths))}, {heads} heads, batch {batch}"
     return _row(name, calls, lambda: len(traces) - len(calls))
