@@ -1,7 +1,7 @@
 """Small training problems with a minimum in them, for `benchmarks.layer_trials`.
 
-`TUNING` was used to choose the layer's schedule. `SET_ASIDE` was fixed before that, and first run
-once the schedule was frozen. Keep it so: a task that informs a change moves to `TUNING`.
+`TUNING` was used to choose the layer's schedule. `SET_ASIDE` was fixed before its last change, and
+first run after it. Keep it so: a task that informs a change moves to `TUNING`.
 """
 
 import functools
