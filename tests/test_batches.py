@@ -265,6 +265,7 @@ LATE = np.where(np.arange(1500) == 1300, -1.0, 1.0)
         (never_read(), {"weights": [1, 1], "max_candidates": 3}, ValueError, "weights has shape"),
         (never_read(), {"max_candidates": 0}, ValueError, "at least 1"),
         (never_read(), {"max_candidates": 2.5}, TypeError, "a static integer"),
+        ([Batch(COSTS, sample_weight=1)], {}, ValueError, "batch 0: .*test_weight"),
         ([], {}, ValueError, "no batches"),
         ("costs.npy", {}, TypeError, "mmap_mode"),
         ([COSTS], {"tol": None}, ValueError, "tol is required"),
@@ -439,7 +440,7 @@ def test_files_of_version_2_still_load():
 def test_version_1_keeps_its_meaning_of_an_infinite_cost(tmp_path):
     PartialCalibration.load(FIXTURES / "partial-v1-kl.npz").save(tmp_path / "x")
     old = PartialCalibration.load(tmp_path / "x")
-    with pytest.raises(ValueError, match="differ in masks_infinite_costs"):
+    with pytest.raises(ValueError, match="format 1"):
         old.merge(PartialCalibration(0.1, criterion="kl"))
     old.add([[0, np.inf]] * 100)  # With the infinite cost masked, every λ will do.
     assert old.finish(0.5).inv_temp == np.inf

@@ -176,6 +176,11 @@ def test_the_text_report_owns_up_to_a_fallback(tmp_path, capsys):
     assert "too few instances (39)" in capsys.readouterr().out
 
 
+def test_the_text_report_owns_up_to_a_target_out_of_reach(saved, capsys):
+    main(["calibrate", str(*saved(COSTS)), "--tol", "3", "--criterion", "entropy"])
+    assert "out of reach" in capsys.readouterr().out
+
+
 class Tripwire:
     def __reduce__(self):
         return pytest.fail, ("The file was unpickled.",)
@@ -223,6 +228,7 @@ def zip_of_text(file):
         (lambda f: np.save(f, COSTS * 1j), [], "complex"),
         (lambda f: np.save(f, COSTS[:0]), [], "array is empty"),
         (lambda f: np.save(f, COSTS[..., None]), [], "length 1.*--axis"),
+        (lambda f: np.save(f, COSTS * 1e300), [], "too large.*--float64"),
         (lambda f: np.save(f, 3.0), [], "a single number"),
         (lambda f: np.save(f, [[1, 2], [1, np.nan]]), [], "nan in instance 1"),
         (lambda f: np.savez(f), [], "archive is empty"),

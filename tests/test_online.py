@@ -128,14 +128,24 @@ def test_the_bound_holds_on_every_window(runs, alpha, step_size, start, kind):
     thresholds = np.repeat(np.resize(np.float32(runs), 10), STEPS // 10)
     thresholds = np.minimum(thresholds, worst or np.inf)
     rule = online.tracker(1.0, alpha, criterion=criterion, step_size=step_size)
-    _, (covered, inv_temps, _) = track(rule, np.float32(worst), np.float32(start), thresholds)
+    _, results = track(rule, np.float32(worst), np.float32(start), thresholds)
+    covered, inv_temps, levels_before = results
     really = inv_temps <= thresholds if criterion == "kl" else inv_temps >= thresholds
-    assert np.mean(really != covered) < 0.01
+    is_hopeless = (thresholds == 0) & (criterion == "kl")
+    assert np.mean((really & ~is_hopeless) != covered) < 0.01
+    covered = np.where(is_hopeless & (levels_before >= 1), 1, covered)
     surplus = np.cumsum(np.r_[0, np.asarray(covered, float) - (1 - alpha)])
     allowed = float(rule.bound(STEPS)) * STEPS + 1e-3
     assert (np.maximum.accumulate(surplus) - surplus).max() <= allowed
     if (np.inf if criterion == "kl" else 0) not in thresholds:
         assert np.ptp(surplus) <= allowed
+
+
+def test_an_instance_that_no_temperature_covers_is_missed():
+    costs, rule = np.float32([0, 1, np.inf, np.inf, np.inf]), online.tracker(0.5, criterion="ess")
+    state, covered = lax.scan(lambda s, _: rule.update(costs, s)[::-1], rule.init(5), length=500)
+    assert (covered.max(), state.coverage) == (0, 0)
+    assert state.level < 1.1
 
 
 def test_the_bound_is_nearly_reached():

@@ -357,7 +357,6 @@ def distance(a, b):
 
 SECONDS = 1.7e9 + np.arange(5.0)
 BIG, INDEX = np.int64(2**32 + 5), np.arange(5)
-TABLE = {"big": BIG + INDEX}
 
 
 @pytest.mark.parametrize(
@@ -368,17 +367,7 @@ TABLE = {"big": BIG + INDEX}
         (distance, np.ones(1), np.r_[np.zeros(20), SECONDS, 1e30, np.nan], "y holds float64"),
         (distance, np.ones(1), 1.7e9 + np.linspace(0, 3e7, 99), "y holds float64"),
         (squared, np.ones((1, 2)), np.c_[INDEX, 1e6 + INDEX / 7], "y holds float64"),
-        (lambda i, b: jnp.asarray(SECONDS)[i] - b, INDEX, INDEX, "closes over holds float64"),
-        (jax.jit(lambda a, b: (a - SECONDS).sum()), INDEX, INDEX, "closes over holds float64"),
-        (
-            lambda a, b: (a + TABLE["big"][1:]).sum(),
-            INDEX,
-            INDEX,
-            "closes over must be within int32",
-        ),
-        (functools.partial(lambda t, a, b: (a - t).sum(), SECONDS), INDEX, INDEX, "closes over"),
-        (lambda a, b: a + BIG, INDEX, INDEX, "closes over must be within int32"),
-        (lambda a, b: a + BIG, np.ones(2), INDEX, "closes over must be within int32"),
+        (distance, np.array([1.7e9 + 5]), np.array([1_700_000_000]), "x with y holds float64"),
     ],
 )
 def test_numbers_that_32_bits_would_spoil_are_refused(cost, x, y, message):

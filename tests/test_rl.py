@@ -434,3 +434,12 @@ def test_a_bad_call_is_refused(call, message):
 def test_gymnasium_is_not_imported():
     code = "import sys, jsoftmin.rl; sys.exit('gymnasium' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_penalties_and_masked_costs_may_be_rounded(rng):
+    costs, is_edge = rng.random((30, 30)), np.eye(30, dtype=bool) | (rng.random((30, 30)) < 0.1)
+    moves = np.broadcast_to(np.eye(30), (30, 30, 30))
+    expected = rl.value_iteration(rl.make_mdp(np.where(is_edge, costs, np.inf), moves, 0.5), 9.0)
+    found = rl.value_iteration(rl.make_mdp(costs + 1e9 * ~is_edge, moves, 0.5), 9.0)
+    np.testing.assert_allclose(found.values, expected.values, 1e-5)
+    assert rl.make_mdp(costs - 1e9 * ~is_edge, moves, 0.5, where=is_edge).costs.shape == (30, 30)

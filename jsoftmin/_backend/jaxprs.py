@@ -1,19 +1,10 @@
-"""Reads JAX's traces: what is nested in them, and which constants lost digits on the way in."""
+"""Reads what is nested in JAX's traces, and rebuilds their branches and loops."""
 
-import gc
-import itertools
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import lax
-from jax.extend.core import Literal
-
-from jsoftmin._base.checks import refuse_narrowing
-
-_MOST_OBJECTS = 2000  # The search of a closure must stay cheap beside tracing it.
 
 
 class Control(NamedTuple):
@@ -78,50 +69,3 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield eqn
         for inner in nested(eqn):
             yield from equations(inner)
-
-
-def refuse_narrowed_constants(name: str, function: Any, closed: Any) -> None:
-    """Refuses a NumPy value that the function can reach, if its trace holds it spoiled.
-
-    JAX narrows a constant before the trace sees it, so the original has to be looked for.
-    """
-    constants = list(_host_constants(closed))
-    most = 2**16 * max((x.size for x in constants), default=0)  # Spares a data set a pass.
-    for array in (x for x in _reachable_arrays(function) if x.size <= most):
-        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-        try:
-            refuse_narrowing(f"A value that {name} closes over", array, dtype)
-        except ValueError:
-            with np.errstate(all="ignore"):
-                spoiled = array.astype(dtype)[abs(array.astype(dtype) - array) > 1e-3]
-            if any(np.isin(spoiled, value).any() for value in constants):
-                raise
-
-
-def _reachable_arrays(function: Any) -> Iterator[np.ndarray]:
-    """Searches closures, globals, containers and attributes, nearest first."""
-    queue, seen = [function], set()
-    for value in itertools.islice(queue, _MOST_OBJECTS):
-        if id(value) in seen or isinstance(value, type | ModuleType | jax.Array):
-            continue
-        seen.add(id(value))
-        if isinstance(value, np.ndarray | np.integer):
-            yield np.asarray(value)
-        elif isinstance(value, FunctionType):
-            queue += [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
-            queue += map(value.__globals__.get, _global_names(value.__code__))
-        else:
-            queue += gc.get_referents(value)
-
-
-def _global_names(code: CodeType) -> list[str]:
-    inner = [_global_names(x) for x in code.co_consts if isinstance(x, CodeType)]
-    return [*code.co_names, *itertools.chain(*inner)]
-
-
-def _host_constants(jaxpr: Any) -> Iterator[np.ndarray]:
-    yield from (np.asarray(x) for x in getattr(jaxpr, "consts", ()) if not isinstance(x, jax.Array))
-    for eqn in jaxpr.eqns:
-        yield from (np.asarray(atom.val) for atom in eqn.invars if isinstance(atom, Literal))
-        for inner in nested(eqn):
-            yield from _host_constants(inner)

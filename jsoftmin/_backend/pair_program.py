@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend.core import Literal, Primitive
 
 from jsoftmin._backend import unrolling
-from jsoftmin._backend.jaxprs import CONTROL_FLOW, equations, nested, refuse_narrowed_constants
+from jsoftmin._backend.jaxprs import CONTROL_FLOW, equations, nested
 
 FUSED_NUMBERS = 16  # A cost with more intermediate numbers than this gets smaller blocks.
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -100,7 +100,6 @@ def trace(name: str, function: Any, x: Any, y: Any) -> tuple[Program, list[Any]]
     if getattr(shape, "shape", None) != ():
         got = jax.tree.map(lambda leaf: leaf.shape, shape)
         raise ValueError(f"{name} must return one scalar for x[i] and y[j], got shape {got}.")
-    refuse_narrowed_constants(name, function, closed)
 
     recorder = _Recorder()
     sources = ["x"] * len(jax.tree.leaves(x)) + ["y"] * len(jax.tree.leaves(y))

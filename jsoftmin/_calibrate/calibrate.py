@@ -69,6 +69,7 @@ def calibrate(
         sequences, the axis of `costs` that runs over the episodes. The guarantee is then for a
         random instance of a new episode, and only the episodes need be exchangeable.
       axis_name: Inside `shard_map`, `vmap` or `pmap`, the mapped axis or axes to pool as well.
+        Each shard must hold whole episodes. If their `test_weight` differs, the largest is used.
 
     Returns:
       A `Calibration`. Its `inv_temp` has the derivatives of the selected instance's threshold.

@@ -85,7 +85,7 @@ def certified_tol(
     """
     given = check_arguments(costs, axis, weights, where, maximize, normalize)
     chosen = get_criterion(criterion, normalize, weights is not None)
-    if relative and chosen.limits_above:
+    if relative and not chosen.is_cost_error:
         raise ValueError(f"criterion={criterion!r} has no cost units, so it cannot be relative.")
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
     rule = check_rule(given.batch_shape, alpha, *options, given.check_episode_axis(episode_axis))

@@ -93,7 +93,12 @@ def solve_mean(given: Arguments, goal: Goal, pool: Pool) -> Array:
         root = as_root(mean, candidates, tol, 1 / solve(search))
     else:
         nats = with_rank(Tile(fixed).log_inverse_least_weight(), fixed.costs.ndim)[..., 0]
-        root = falling_root(mean, candidates, tol, sample.mean(nats) / tighten(tol))
+        upper = (
+            sample.mean(nats) / tighten(tol)
+            if criterion.is_cost_error
+            else jnp.full_like(tol, jnp.finfo(tol.dtype).max)
+        )
+        root = falling_root(mean, candidates, tol, upper)
     worst = across(lax.pmax, lax.stop_gradient(goal.worst_case(given)), pool.axis_name)
     return jnp.where((sample.size > 0) | jnp.isnan(root), root, worst)
 

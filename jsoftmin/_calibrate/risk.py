@@ -65,11 +65,10 @@ def calibrate_risk(
     given = check_arguments(costs, axis, weights, where, maximize, normalize)
     check_count(math.prod(given.batch_shape))
     chosen = get_criterion(criterion, normalize)
-    if chosen.limits_above:
+    if not chosen.is_cost_error:
         raise ValueError(
-            f"criterion={criterion!r} limits λ from above, and its worst case is the same at every "
-            "λ > 0, so it has no envelope for the risk to fall under. Use 'error' or 'regret', or "
-            "jsm.calibrate."
+            f"criterion={criterion!r} has no envelope, a worst case that falls with λ, for the "
+            "risk to stay under. Use 'error' or 'regret', or jsm.calibrate."
         )
     if given.varies_by_instance(given.prior_batch_shape):
         raise ValueError(

@@ -27,8 +27,8 @@ class ScaledCalibration(NamedTuple):
     """The result of `calibrate_scaled`, a pytree.
 
     Attributes:
-      factor: q, the conformal quantile of Λ/scale. It has one entry for each group or test
-        weight.
+      factor: q, the conformal quantile of Λ/scale. It has one entry for each α, and within
+        that for each group or test weight.
       worst_case: As in `Calibration`.
       rank: As in `Calibration`.
       num_instances: As in `Calibration`.
@@ -52,11 +52,13 @@ class ScaledCalibration(NamedTuple):
         """
         array, result = _check_scale(scale, self.factor.dtype), self
         if groups is not None:
-            if self.factor.ndim != 1:
+            if not self.factor.ndim:
                 raise ValueError("groups was given, but this calibration had none. Drop it.")
-            labels = check_labels(groups, len(self.factor))
+            labels = check_labels(groups, self.factor.shape[-1])
             factor = (
-                jnp.asarray(self.factor).at[labels].get(mode="fill", wrap_negative_indices=False)
+                jnp.asarray(self.factor)
+                .at[..., labels]
+                .get(mode="fill", wrap_negative_indices=False)
             )
             result = self._replace(factor=factor)
         try:

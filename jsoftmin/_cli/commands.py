@@ -15,6 +15,13 @@ from jsoftmin._criteria import CRITERIA
 from jsoftmin._quantile.rank import check_level
 from jsoftmin.batches import PartialCalibration
 
+# The library's advice, in the words of the command line.
+_AS_OPTIONS = {
+    "max_candidates ": "--max-candidates ",
+    "enable float64": "pass --float64",
+    "Mask it with `where`, or give": "Give",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs one command. Bad input ends it with one line and a non-zero status."""
@@ -33,7 +40,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     calibrate.add_argument("--tol", type=float, help="the error to allow")
     calibrate.add_argument("--rtol", type=float, help="the same, relative to each row's spread")
     calibrate.add_argument("--criterion", default="error", choices=list(CRITERIA))
-    calibrate.add_argument("--confidence", type=float, help="that these files give the coverage")
+    calibrate.add_argument(
+        "--confidence",
+        type=float,
+        help="that these files give the coverage, if their rows are independent",
+    )
     calibrate.add_argument("--alpha", type=float, default=0.1, help="miscoverage (default: 0.1)")
     calibrate.add_argument("--key", help="which array of a .npz file to use")
     calibrate.add_argument("--axis", type=int, default=-1, help="candidate axis (default: -1)")
@@ -55,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         print(options.run(options))
     except (ImportError, MemoryError, OSError, OverflowError, ValueError) as error:
-        cause = str(error).replace("max_candidates ", "--max-candidates ") or "out of memory"
+        cause = str(error) or "out of memory"
+        for advice, option in _AS_OPTIONS.items():
+            cause = cause.replace(advice, option)
         parser.exit(1, " ".join(f"jsoftmin: {cause}".splitlines()) + "\n")
     except KeyboardInterrupt:
         parser.exit(130)
@@ -133,6 +146,8 @@ def _report(
     source = f"rank {result.rank:,} of {result.num_instances:,} instances"
     if result.is_fallback:
         source = f"the worst case: too few instances ({result.num_instances:,})"
+    if result.is_fallback and result.rank <= result.num_instances:
+        source = "the target is out of reach: too many instances meet it at no inv_temp above 0"
     types = "float64 only" if result.inv_temp.dtype == np.float64 else "float32 and float64"
     # All the digits, since a temperature rounded down would lose the guarantee.
     return (

@@ -49,4 +49,4 @@ def _bound(tile: Tile, tol: Array, pivot: Array) -> Array:
     return jnp.where(jnp.isnan(error) | jnp.isnan(tol), jnp.nan, bound)
 
 
-ERROR = Criterion(_value, _search, worst_error, _bound)
+ERROR = Criterion(_value, _search, worst_error, _bound, is_cost_error=True)

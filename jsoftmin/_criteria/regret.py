@@ -57,4 +57,4 @@ def _log_quotient(x: Array, y: Array) -> Array:
     return jnp.where(x / y < jnp.inf, jnp.log(x / y), jnp.log(x) - jnp.log(y))
 
 
-REGRET = Criterion(functools.partial(in_tiles, regret), _search, worst_error)
+REGRET = Criterion(functools.partial(in_tiles, regret), _search, worst_error, is_cost_error=True)

@@ -39,4 +39,4 @@ def _search(tile: Tile, tol: Array) -> Search:
     return Search(probe, worst_case_inv_temp(tile, tol), known)
 
 
-UNNORMALIZED_ERROR = Criterion(_value, _search, worst_error)
+UNNORMALIZED_ERROR = Criterion(_value, _search, worst_error, is_cost_error=True)

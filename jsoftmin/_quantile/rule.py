@@ -1,12 +1,13 @@
 """A rule says which guarantee to give: on average or with confidence, by group, or under shift."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
-from jsoftmin._backend.mesh import AxisName
+from jsoftmin._backend.mesh import AxisName, across
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._quantile.pool import Pool, check_pool, check_ratios
@@ -42,7 +43,7 @@ def check_rule(
 ) -> Rule:
     """Checks the arguments that choose a guarantee, and refuses those that together give none."""
     pool = check_pool(batch_shape, groups, num_groups, None, axis_name)
-    level = check_level(alpha, confidence)
+    level = _strictest(lax.pmin, check_level(alpha, confidence), pool)
     if episode_axis is not None and (groups is not None or sample_weight is not None):
         raise ValueError(
             "episode_axis cannot be combined with groups or sample_weight, which are for instances "
@@ -64,4 +65,16 @@ def check_rule(
     checks.check_broadcasts("sample_weight", sample.shape, batch_shape, "the batch shape")
     if pool.num_groups is not None:
         checks.check_broadcasts("test_weight", test.shape, (pool.num_groups,), "one for each group")
+    test = _strictest(lax.pmax, test, pool)
     return Rule(level, dataclasses.replace(pool, sample_weight=sample), test)
+
+
+def _strictest(collective: Callable[..., Array], tree: Any, pool: Pool) -> Any:
+    """One value for all the shards of a pool, which select together and must agree on the rank."""
+
+    def shared(x: Any) -> Any:
+        return (
+            across(collective, lax.stop_gradient(x), pool.axis_name) if checks.is_traced(x) else x
+        )
+
+    return jax.tree.map(shared, tree)

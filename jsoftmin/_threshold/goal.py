@@ -45,7 +45,7 @@ class Goal:
         dtype = checks.working_dtype(given.costs.dtype)
         if self.criterion.limits_above:
             return jnp.zeros((), dtype)
-        if self.tol is None or self.rtol is not None:
+        if self.tol is None or self.rtol is not None or not self.criterion.is_cost_error:
             return jnp.array(jnp.inf, dtype)
         return certain_inv_temp(given, self.tol)
 
@@ -55,7 +55,7 @@ def check_goal(
 ) -> Goal:
     """Checks the arguments that say what to achieve."""
     chosen = get_criterion(criterion, normalize, given.weights is not None)
-    if rtol is not None and chosen.limits_above:
+    if rtol is not None and not chosen.is_cost_error:
         raise ValueError(
             f"criterion={criterion!r} has no cost units, so it takes no rtol. Pass tol alone."
         )

@@ -84,5 +84,6 @@ def calibrate_batches(
         num_groups=num_groups,
         max_candidates=max_candidates,
     )
+    partial._needs_sample_weight = test_weight is not None  # So that the first batch can say so.
     partial.extend(batches, axis=axis, progress=progress)
     return partial.finish(alpha, confidence=confidence, test_weight=test_weight)

@@ -92,6 +92,7 @@ class PartialCalibration:
         )
         self._parts: list[Kept] = []
         self._size = 0
+        self._needs_sample_weight: bool | None = None
         self._varies = False  # Whether any batch came with its own prior or tolerance.
         self._sources: set[str] = set()  # Two results that share one of these share instances.
         self._device_shapes: set[tuple[int, ...]] = set()
@@ -184,6 +185,11 @@ class PartialCalibration:
         """
         if not isinstance(other, PartialCalibration):
             raise TypeError(f"other must be a PartialCalibration, got {type(other).__name__}.")
+        if self._settings.masks_infinite_costs != other._settings.masks_infinite_costs:
+            raise ValueError(
+                "Cannot merge: one result comes from a file of format 1, where 'kl' and 'ess' left "
+                "out infinite costs. Add the other's batches to that one, or compute it again."
+            )
         with _LOCK:
             theirs = other._meaning()
             differences = [
@@ -302,6 +308,8 @@ class PartialCalibration:
                 f"these costs are computed in {part.thresholds.dtype}, and earlier ones were in "
                 f"{first.thresholds.dtype}. Cast them all to the type that you will deploy in."
             )
+        if self._needs_sample_weight == (part.sample_weight is None):
+            raise ValueError("sample_weight and test_weight go together. Pass both, or neither.")
         if (part.sample_weight is None) != (first.sample_weight is None):
             raise ValueError("only some batches have a sample_weight. Give it with all, or none.")
 

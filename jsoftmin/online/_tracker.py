@@ -140,7 +140,8 @@ class Tracker:
         """(1 + η)/(η·T): how far the mean coverage of any T steps in a row can fall below 1 − α.
 
         It is as far as it can rise above, too, unless some thresholds are 0 (or +inf, for an
-        upper limit), which no λ fails to cover.
+        upper limit), which no λ fails to cover. Under an upper limit, the bound leaves out the
+        misses at λ = 0: instances that no λ covers.
 
         Examples:
           >>> print(f"{tracker(0.1).bound(10_000):.4f}")
@@ -280,15 +281,16 @@ def _update(
     worst = shared_worst_case(scores, pool.axis_name).astype(dtype)
     used = state.inv_temp[() if pool.groups is None else with_rank(pool.groups, thresholds.ndim)]
     if above:
-        covers = used <= thresholds
+        covers = (used <= thresholds) & (thresholds > 0)  # A threshold of 0 is met by no λ.
     else:
         # Two programs may round the worst case differently. A miss there would raise θ for ever.
         slack = max(noise(dtype), noise(scores.values.dtype))
         covers = (used >= thresholds) | (used >= worst * (1 - slack))
     sample = Sample(pool, scores.counted)
     share = sample.share(covers, dtype)
-    # If every λ covers the instances, counting only real misses would lower θ without limit.
+    # If every λ covers the instances, or none does, real misses alone would move θ without limit.
     miss = jnp.where(state.level < 0, 1, sample.share(~covers, dtype))
+    miss = jnp.where(above & (state.level >= 1), 0, miss)
 
     level = total(Sum(state.level, state.level_residual), (rate * (miss - alpha))[None])
     covered = total(Sum(state.covered, state.covered_residual), share[None])

@@ -213,7 +213,11 @@ def check_matrix(
     given = zip(jax.tree.leaves(x), jax.tree.leaves(y), strict=False)
     x, y = _check_points("x", x), _check_points("y", y)
     for a, b in given:  # A single point has gaps only to those of the other set.
-        if type(a) is type(b) is np.ndarray and (a.shape[1:], a.dtype) == (b.shape[1:], b.dtype):
+        if (
+            type(a) is type(b) is np.ndarray
+            and a.shape[1:] == b.shape[1:]
+            and {a.dtype.kind, b.dtype.kind} <= set("iuf")
+        ):
             both = np.concatenate([a, b])
             checks.refuse_narrowing("x with y", both, jax.dtypes.canonicalize_dtype(both.dtype))
     where_fn, where = (where, None) if callable(where) else (None, where)

@@ -69,14 +69,17 @@ def make_mdp(
     """
     exact = checks.as_real("costs", costs)
     costs = checks.as_floats("costs", exact)
-    if isinstance(exact, np.ndarray):
-        checks.refuse_narrowing("costs", exact.ravel(), costs.dtype)
     if costs.ndim != 2 or 0 in costs.shape:
         raise ValueError(
             f"costs must have shape (states, actions), with one of each or more, got {costs.shape}."
             " Use jax.vmap for a batch of processes."
         )
     given = check_arguments(costs, -1, weights, where, maximize, keep_level=True)
+    if isinstance(exact, np.ndarray) and not checks.is_traced(given.where):
+        # Rounding matters only near each state's best cost, and not among its penalties.
+        signed = (-1.0 if maximize else 1.0) * exact.astype(np.float64)
+        best = np.sort(np.where(True if where is None else given.where, signed, np.inf))[:, :2]
+        checks.refuse_narrowing("costs", best[abs(best) / 2 <= abs(best[:, :1])], costs.dtype)
     transitions = checks.as_floats("transitions", transitions)
     successors = _check_shapes(costs.shape, transitions.shape, next_states)
     gamma = checks.as_floats("discount", checks.as_scalar("discount", discount))

@@ -1,5 +1,6 @@
 """Sharded input gives the single-device answer, and the costs stay where they are."""
 
+import functools
 import math
 import re
 import socket
@@ -177,3 +178,19 @@ def test_two_processes():
     expected = jsm.calibrate(np.random.default_rng(0).random((600, 7), np.float32), 0.1)
     assert printed[0] == printed[1]
     assert_allclose(np.float32(printed[0]), [expected.inv_temp, expected.rank, 600], 1e-5)
+
+
+@pytest.mark.parametrize("how", ["vmap", "shard_map"])
+def test_shards_that_disagree_get_the_strictest_rule(how, rng):
+    def quantile(x, alpha, **pool):
+        return jsm.conformal_quantile(x, alpha.min(), sample_weight=x, test_weight=x.max(), **pool)
+
+    scores, alphas = rng.random((2, 50), np.float32), np.float32([0.25, 0.5])
+    scores[1, 0] = 5
+    each = functools.partial(quantile, axis_name="x")
+    if how == "vmap":
+        found = jax.vmap(each, out_axes=None, axis_name="x")(scores, alphas)
+    else:
+        mapped = jax.shard_map(each, mesh=two_devices(), in_specs=P("x"), out_specs=P())
+        found = jax.jit(mapped)(*(put(two_devices(), x, "x") for x in (scores, alphas)))
+    assert found == quantile(scores, alphas)
