@@ -1,8 +1,8 @@
 """The self-calibrating soft-min as a Flax NNX module."""
 
+from importlib import metadata
 from typing import Any
 
-import jax
 from jax import Array
 
 from jsoftmin import layer
@@ -13,10 +13,10 @@ try:
     from flax import nnx
 except (ImportError, AttributeError) as error:
     raise ImportError(
-        f"jsoftmin.nnx needs a Flax whose NNX works with JAX {jax.__version__} ({error}). If Flax "
-        'is missing, install it, from the source tree, with: pip install ".[flax]". Otherwise it '
-        "does not match this JAX: upgrade Flax, or use a JAX that it supports. jsoftmin.layer and "
-        "jsoftmin.equinox need no Flax.",
+        f"jsoftmin.nnx needs a Flax whose NNX works with JAX {metadata.version('jax')} ({error}). "
+        'If Flax is missing, install it, from the source tree, with: pip install ".[flax]". '
+        "Otherwise it does not match this JAX: upgrade Flax, or use a JAX that it supports. "
+        "jsoftmin.layer and jsoftmin.equinox need no Flax.",
         name="flax",
     ) from error
 

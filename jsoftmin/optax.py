@@ -216,27 +216,29 @@ def _only_leaf(box: Any) -> Any:
     return jax.tree.leaves(box)[0]
 
 
-def _layer_floor(node: Any) -> Any:
-    """The λ in a layer's state, which NNX and checkpoints hold as a dict; None for all else."""
-    if isinstance(node, layer.State):
-        return node.inv_temp
+def _layer_state(node: Any) -> layer.State | None:
+    """A layer's state, which NNX and checkpoints hold as a dict; None for anything else."""
     if not isinstance(node, Mapping):
-        return None
-    is_state = all(field in node for field in layer.State._fields)
-    return _only_leaf(node["inv_temp"]) if is_state else _layer_floor(node.get("stats"))
+        return node if isinstance(node, layer.State) else None
+    if all(field in node for field in layer.State._fields):
+        return layer.State._make(_only_leaf(node[field]) for field in layer.State._fields)
+    return _layer_state(node.get("stats"))  # Where `jsoftmin.nnx.SoftMin` keeps it.
 
 
 def _by_layer(calibrated: Any) -> dict[_Path, Any]:
     """Each floor, by the path of the parameters that it is for."""
     leaves = jax.tree.leaves_with_path(
-        calibrated, lambda x: isinstance(x, Calibration) or _layer_floor(x) is not None
+        calibrated, lambda x: isinstance(x, Calibration) or _layer_state(x) is not None
     )
-    return {_path(keys): x if _layer_floor(x) is None else _layer_floor(x) for keys, x in leaves}
+    return {_path(keys): _layer_state(x) or x for keys, x in leaves}
 
 
 def _check_floor(floor: Any) -> Array:
-    if isinstance(floor, Calibration):
-        is_ceiling = floor.inv_temp > floor.worst_case
+    if isinstance(floor, Calibration | layer.State):
+        if isinstance(floor, Calibration):
+            is_ceiling = floor.inv_temp > floor.worst_case
+        else:
+            is_ceiling = floor.suspects[..., 0] & (floor.version > 1)
         if not checks.is_traced(is_ceiling) and np.any(is_ceiling):
             raise ValueError(
                 "calibrated comes from a criterion that limits λ from above, so it is the largest "

@@ -278,6 +278,7 @@ def test_refuses_misuse():
         (-0.5, "calibrated must be at least 0.*-0.5"),
         (np.ones(3), r"calibrated has shape \(3,\)"),
         (calibration(2.0, 0.0), "largest λ allowed"),
+        (layer.init(layer.configure(tol=0.1, criterion="kl")), "largest λ allowed"),
     ]:
         with pytest.raises(ValueError, match=message):
             transform.update(params, state, params, calibrated=floor)

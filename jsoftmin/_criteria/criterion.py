@@ -36,8 +36,8 @@ class Criterion(NamedTuple):
       worst_value: What `value` is at worst for any costs, given log(1/w_min) and λ.
       bound: Optional. From one evaluation at λ₀, a number u with Λ ≥ u if u > λ₀ and Λ ≤ u if
         u < λ₀; NaN for bad input. It lets calibration skip most rows.
-      is_cost_error: Whether the value has the units of the costs and is at most log(1/w_min)/λ. Only
-        then is there an `rtol`, and a finite λ that is certain to be large enough.
+      is_cost_error: Whether the value has cost units and is at most log(1/w_min)/λ. Only then
+        is there an `rtol`, and a finite λ that is certain to be large enough.
       limits_above: Whether λ must be small enough, not large enough. `search` then solves for 1/λ.
       is_floor: Whether the value must be at least the tolerance, not at most.
       largest_tol: The largest tolerance that makes sense.

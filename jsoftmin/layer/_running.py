@@ -76,7 +76,7 @@ def update(settings: Settings, state: State, candidates: Candidates, axes: Axes)
 
 
 def _update(axes: Axes, settings: Settings, state: State, candidates: Candidates) -> State:
-    state = reopened(state)
+    state = reopened(settings, state)
     if candidates.costs.size == 0:
         return state
     affordable = max(_SAMPLE_COSTS // candidates.costs.shape[-1], _SAMPLE_INSTANCES)

@@ -35,7 +35,7 @@ class State(NamedTuple):
       step: The number of batches seen, a uint32.
       spreads: The certified `tol` in the first slot and `rtol` in the last; otherwise −1.
       thresholds: Those of the latest instances, newest first; −1 in an unused slot.
-      suspects: Unused since format 1.
+      suspects: Whether the criterion limits λ from above, in every slot.
     """
 
     version: Array
@@ -61,7 +61,7 @@ def init(settings: Settings) -> State:
         step=jnp.zeros((), jnp.uint32),
         spreads=jnp.full(settings.window, UNUSED, jnp.float32),
         thresholds=jnp.full(settings.window, UNUSED, jnp.float32),
-        suspects=jnp.zeros(settings.window, bool),
+        suspects=jnp.full(settings.window, settings.limited.limits_above),
     )
 
 
@@ -108,7 +108,7 @@ def inv_temp(settings: Settings, state: State, log_inv_temp: ArrayLike | None = 
     return jnp.where((state.status >= CALIBRATED) & is_unsafe, found, learned)
 
 
-def reopened(state: State) -> State:
+def reopened(settings: Settings, state: State) -> State:
     """The state in the present format, and with no certificate."""
     is_old = state.version == 1  # Format 1 marked an unused slot by a spread of 0.
     return state._replace(
@@ -116,13 +116,13 @@ def reopened(state: State) -> State:
         status=jnp.minimum(state.status, RUNNING),
         spreads=jnp.full_like(state.spreads, UNUSED),
         thresholds=jnp.where(is_old & (state.spreads == 0), UNUSED, state.thresholds),
-        suspects=jnp.zeros_like(state.suspects),
+        suspects=jnp.full_like(state.suspects, settings.limited.limits_above),
     )
 
 
 def certified(settings: Settings, state: State, inv_temp: Array, reported_tol: Array) -> State:
     """The state with this λ and its certificate; with no λ if that is NaN."""
-    state, failed = reopened(state), jnp.isnan(inv_temp)
+    state, failed = reopened(settings, state), jnp.isnan(inv_temp)
     record = state.spreads.at[0].set(reported_tol)
     for slot, value in _given_tolerances(settings, state).items():
         record = record.at[slot].set(value)

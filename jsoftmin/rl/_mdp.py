@@ -78,7 +78,9 @@ def make_mdp(
     if isinstance(exact, np.ndarray) and not checks.is_traced(given.where):
         # Rounding matters only near each state's best cost, and not among its penalties.
         signed = (-1.0 if maximize else 1.0) * exact.astype(np.float64)
-        best = np.sort(np.where(True if where is None else given.where, signed, np.inf))[:, :2]
+        best = np.sort(np.where(True if given.where is None else given.where, signed, np.inf))[
+            :, :2
+        ]
         checks.refuse_narrowing("costs", best[abs(best) / 2 <= abs(best[:, :1])], costs.dtype)
     transitions = checks.as_floats("transitions", transitions)
     successors = _check_shapes(costs.shape, transitions.shape, next_states)
