@@ -13,6 +13,7 @@ import pytest
 from jsoftmin._backend import cpu, schedule, tiling
 
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # They slow lowering down.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
@@ -49,6 +50,8 @@ def pytest_itemcollected(item):
         words = set(item.callspec.id.split("-"))
         if not any(words >= set(case.split("-")) for case in mark.args):
             item.add_marker(pytest.mark.slow)
+            if words & {"float64", "eager"}:  # Their float32 or jitted twins use the optimiser.
+                item.own_markers[:] = [x for x in item.own_markers if x.name != "optimized"]
 
 
 @pytest.fixture(scope="module", autouse=True)
