@@ -27,6 +27,7 @@ _FIRST_LOG_ODDS, _LAST_LOG_ODDS, _EARLY_STEPS = 6.0, -4.5, 10.0
 # A loss on the weights rescales the costs to get the sharpness it wants, and a λ that kept
 # following would chase it without end. So λ settles early, and then falls only to avert collapse.
 _SETTLING_PROGRESS, _SETTLING_SHARE, _COLLAPSED_SHARE = 0.25, 0.25, 0.01
+_SETTLED_FALL = 4.0
 
 # The share's log-odds fall by 1 to 2 for each unit of log λ. Near the target, one step along that
 # slope does as well as the solver, since the result is averaged over batches anyway.
@@ -53,7 +54,9 @@ def anneal(settings: Settings, state: State, excess: Array, typical: Array) -> S
     past = jnp.where(has_past, state.inv_temp, wanted)
     memory = jnp.minimum(settings.window / (settings.window + n), step / (step + 1))
     lag = jnp.clip(memory * jnp.log(past / wanted), -_LONGEST_LAG, _LONGEST_LAG)
-    found = jnp.where(is_settled & (past < wanted), past, wanted * jnp.exp(lag))
+    # Once settled, λ cannot rise again, so one odd batch must not lower it far.
+    settled = past * jnp.clip(wanted / past, 1 / _SETTLED_FALL, 1) ** (1 - memory)
+    found = jnp.where(is_settled, settled, wanted * jnp.exp(lag))
 
     moved = state._replace(
         status=jnp.full_like(state.status, RUNNING), inv_temp=found, step=state.step + 1

@@ -112,7 +112,7 @@ def _train(
         own = _of_batch(settings, goal, candidates, state.typical_spread, axes)
         found = jnp.where(is_positive_and_finite(own) & (found >= 0), own, found.astype(own.dtype))
     for number in jax.tree.leaves((goal, settings.anneal_steps)):
-        found = jnp.where(number > 0, found, jnp.nan)  # Only a traced one can fail here.
+        found = jnp.where(number > 0, found, jnp.nan)  # A traced or scheduled one may be bad.
     return _output(settings, level, found), state
 
 

@@ -25,7 +25,6 @@ from jsoftmin.layer._penalties import excess_of, guarded_thresholds, typical_spr
 from jsoftmin.layer._running import pooled_axes, with_typical
 from jsoftmin.layer._settings import Settings
 from jsoftmin.layer._state import (
-    UNCALIBRATED,
     UNUSED,
     State,
     certified,
@@ -75,7 +74,7 @@ def calibrate(
 
     Raises:
       ValueError: If a cost is NaN or −inf. Under jit, the result's `inv_temp` is NaN instead, and
-        the state is marked as never calibrated.
+        the state is marked as never calibrated until the next call.
     """
     if settings.temperature == "fixed":
         raise ValueError(
@@ -173,11 +172,14 @@ def _calibrate(
     if settings.anneals:
         held = certify(given, state.inv_temp, rule, goal.criterion)
         tol = rounded(held.inv_temp, jnp.float32, up=True)
+        least = checks.least_tol(tol.dtype)  # The tolerance is 0 if all the costs are equal.
         kept = held._replace(
             inv_temp=jnp.where(jnp.isnan(tol), jnp.nan, state.inv_temp),
-            worst_case=dataclasses.replace(goal, tol=tol, rtol=None).worst_case(given),
+            worst_case=dataclasses.replace(goal, tol=jnp.maximum(tol, least), rtol=None).worst_case(
+                given
+            ),
         )
-        is_trained = (state.status != UNCALIBRATED) & (state.step > 0)
+        is_trained = (state.inv_temp > 0) & (state.step > 0)
         result, tol = jax.tree.map(
             functools.partial(jnp.where, is_trained), (kept, tol), (result, unused)
         )

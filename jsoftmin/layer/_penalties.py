@@ -15,6 +15,9 @@ from jsoftmin._threshold.threshold import solve_batch
 # A penalty's excess is over this many times the mean excess of the batch's cheaper costs.
 JUMP = 200.0
 
+_REAL_GAPS_ONE_IN = 8  # This many instances must have two candidates that are not penalties.
+_INSTANCES_TO_DOUBLE = 64  # So fast does a jump in all the costs come to be believed.
+
 
 def excess_of(candidates: Candidates) -> Array:
     """The excess costs; +inf for an absent candidate, and throughout an invalid instance."""
@@ -23,15 +26,20 @@ def excess_of(candidates: Candidates) -> Array:
     return jnp.where(tile.is_invalid(tile.sum(tile.excess)), jnp.inf, excess)
 
 
-def typical_spread(excess: Array) -> Array:
+def typical_spread(excess: Array, before: Array | float = 0.0) -> Array:
     """The mean positive excess of a matrix of instances, without its penalties; 0 if there is none.
 
-    It starts at the gap to the runner-up, which a third of the instances must have free of
-    penalties, and takes in dearer costs until it meets a jump.
+    It starts at a low quantile of the gaps to the runner-up, and takes in dearer costs until it
+    meets a jump. In a small batch all those gaps may be penalties, so the start is at most a
+    little above the typical spread from `before`, if there was one.
     """
     counted = is_positive_and_finite(excess)
     gaps = jnp.min(jnp.where(counted, excess, jnp.inf), -1)
-    start = kth_smallest(gaps, count(gaps < jnp.inf) // 3 + 1)
+    n = count(gaps < jnp.inf)
+    start = kth_smallest(gaps, n // _REAL_GAPS_ONE_IN + 1)
+    growth = jnp.clip(2 ** (n.astype(start.dtype) / _INSTANCES_TO_DOUBLE), 1.1, 2)
+    ceiling = jnp.asarray(before, start.dtype) * growth
+    start = jnp.where((ceiling > 0) & (n > 0), jnp.minimum(start, ceiling), start)
 
     def widen(pair: tuple[Array, Array]) -> tuple[Array, Array]:
         near = counted & (excess <= JUMP * pair[1])

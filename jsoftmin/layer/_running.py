@@ -83,7 +83,7 @@ def _update(axes: Axes, settings: Settings, state: State, candidates: Candidates
     most = min(affordable, _ANNEAL_INSTANCES if settings.anneals else settings.window)
     rows = sample_rows(candidates, candidates.costs.shape, most, state.step, axes)
     excess = excess_of(rows)
-    typical = typical_spread(excess)
+    typical = typical_spread(excess, state.typical_spread)
     state = with_typical(state, typical)
     if settings.anneals:
         return anneal(settings, state, excess, typical)

@@ -39,6 +39,11 @@ _GRADIENTS = {"calibrated": get_args(Gradient), "per-instance": ("stop", "implic
 class _Schedule:
     at: Callable[[Any], ArrayLike]
 
+    def positive_at(self, step: Array) -> Array:
+        """Many schedules end at 0, which stands for the limit of a tiny tolerance."""
+        value = jnp.asarray(self.at(step.astype(jnp.int32)))
+        return jnp.where(value == 0, checks.least_tol(np.float32), value)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +78,7 @@ class Settings:
     def goal(self, step: Array) -> Goal:
         """The tolerances after this many batches."""
         tol, rtol = (
-            x.at(step.astype(jnp.int32)) if isinstance(x, _Schedule) else x
-            for x in (self.tol, self.rtol)
+            x.positive_at(step) if isinstance(x, _Schedule) else x for x in (self.tol, self.rtol)
         )
         tol, rtol = jax.tree.map(jnp.asarray, (tol, rtol))
         return Goal(tol, rtol, self.limited)

@@ -29,7 +29,7 @@ class State(NamedTuple):
     Attributes:
       version: The format, an int32. Training or calibrating turns format 1 into format 2.
       status: An int32: 0 with no λ, 1 if running, and more after `calibrate`. It is then a checksum
-        of the settings that were certified, or 2 in format 1, which did not record them.
+        of the settings that were certified, or 2 if none were or, in format 1, none were recorded.
       inv_temp: λ, or 0 before any batch. For a learned λ, this is its floor.
       typical_spread: The mean excess of the costs that are not penalties, from the last batch.
       step: The number of batches seen, a uint32.
@@ -78,7 +78,8 @@ def kind(settings: Settings, state: State) -> Any:
     Returns:
       ``"uncalibrated"``, ``"running"``, ``"certified"``, ``"unverified"``, ``"fixed"``,
       ``"per-instance"`` or ``"learned"``. Only ``"certified"`` and ``"per-instance"`` carry a
-      guarantee. ``"unverified"`` was calibrated under other settings, or unknown ones.
+      guarantee. ``"unverified"`` was calibrated under other settings or unknown ones, or for a
+      tolerance that is out of reach.
     """
     if checks.is_traced(state.status):
         raise TypeError("kind is a string, so it needs a concrete state. Read it outside jit.")
@@ -121,14 +122,17 @@ def reopened(settings: Settings, state: State) -> State:
 
 
 def certified(settings: Settings, state: State, inv_temp: Array, reported_tol: Array) -> State:
-    """The state with this λ and its certificate; with no λ if that is NaN."""
+    """The state with this λ and its certificate; unusable if that is NaN, but with its old λ."""
     state, failed = reopened(settings, state), jnp.isnan(inv_temp)
+    # An upper limit comes out as 0 when no λ is known to meet it.
+    is_out_of_reach = (inv_temp == 0) & settings.limited.limits_above
+    status = jnp.where(is_out_of_reach, CALIBRATED, np.int32(_checksum(settings)))
     record = state.spreads.at[0].set(reported_tol)
     for slot, value in _given_tolerances(settings, state).items():
         record = record.at[slot].set(value)
     return state._replace(
-        status=jnp.where(failed, UNCALIBRATED, np.int32(_checksum(settings))),
-        inv_temp=jnp.where(failed, 0, inv_temp),
+        status=jnp.where(failed, UNCALIBRATED, status),
+        inv_temp=jnp.where(failed, state.inv_temp, inv_temp),
         spreads=jnp.where(failed, UNUSED, record),
     )
 
@@ -159,7 +163,12 @@ def _checksum(settings: Settings) -> int:
 
 def stored(settings: Settings, inv_temp: Array) -> Array:
     """λ in the state's type, rounded to its safe side."""
-    return rounded(inv_temp, jnp.float32, up=not settings.limited.limits_above)
+    if settings.limited.limits_above:
+        return rounded(inv_temp, jnp.float32, up=False)
+    least = float(jnp.finfo(jnp.float32).tiny)  # Anything smaller would count as 0.
+    return rounded(
+        jnp.where(inv_temp > 0, jnp.maximum(inv_temp, least), inv_temp), jnp.float32, up=True
+    )
 
 
 def is_readable(state: State) -> Any:

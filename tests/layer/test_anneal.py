@@ -145,3 +145,9 @@ def test_a_fresh_layer_is_calibrated_for_the_default_rtol_every_time():
     assert_allclose(layer.tolerance(DEFAULT, state, draw(1)), RTOL * spreads(draw(1)), rtol=1e-5)
     # This λ came from held-out costs, so it must not be kept and certified on them.
     assert_allclose(certify(3 * draw(), state=state)[0].inv_temp, result.inv_temp / 3, rtol=1e-4)
+
+
+def test_under_weights_one_odd_batch_does_little():
+    chosen = layer.configure(output="weights", anneal_steps=2)
+    state = after(9, draw(), chosen)
+    assert 0.7 < running(1e6 * draw(), chosen, state) / state.inv_temp <= 1

@@ -20,6 +20,7 @@ from tests.layer.helpers import (
     ROWS,
     RTOL,
     after,
+    assert_same,
     certify,
     draw,
     exact_quantile,
@@ -131,8 +132,8 @@ def test_a_tolerance_may_be_a_schedule():
     assert_allclose(result.inv_temp, exact_quantile(draw(1), 0.4), rtol=1e-4)
     kinds = [layer.kind(x, state) for x in (chosen, layer.configure(rtol=0.4), RELATIVE)]
     assert kinds == ["certified", "certified", "unverified"]
-    vanishing = layer.configure(rtol=optax.linear_schedule(0.6, 0.0, 1))
-    assert np.isnan(train(draw(), vanishing, after(1, draw(), vanishing))[0]).all()
+    negative = layer.configure(rtol=optax.linear_schedule(0.6, -0.1, 1))
+    assert np.isnan(train(draw(), negative, after(1, draw(), negative))[0]).all()
 
 
 def test_the_kinds_follow_the_life_of_a_layer():
@@ -200,6 +201,19 @@ def test_a_bad_held_out_cost_certifies_nothing(chosen):
     result, failed = jax.jit(layer.calibrate)(chosen, state, costs)
     assert np.isnan(result.inv_temp)
     assert layer.kind(chosen, failed) == "uncalibrated"
+    assert_same(certify(draw(), chosen, failed)[1], certify(draw(), chosen, state)[1])
+
+
+def test_a_tolerance_out_of_reach_is_not_certified():
+    chosen = layer.configure(criterion="entropy", tol=np.log(LENGTH) + 0.1)
+    result, state = certify(draw(), chosen)
+    assert (result.is_fallback, layer.kind(chosen, state)) == (True, "unverified")
+
+
+def test_a_schedule_that_ends_at_zero_ends_at_the_minimum():
+    chosen = layer.configure(rtol=optax.linear_schedule(0.2, 0, 1), window=ROWS)
+    values, _ = train(draw(), chosen, after(1, draw(), chosen))
+    assert_array_equal(values, draw().min(-1))
 
 
 @pytest.mark.parametrize("kind", [np.float64, np.int64])

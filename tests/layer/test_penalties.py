@@ -1,5 +1,6 @@
 """Nothing depends on the units or the digits of a cost, and a penalty is as good as +inf."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -19,6 +20,7 @@ from tests.layer.helpers import (
     exact_quantile,
     running,
     spreads,
+    train,
 )
 
 SHORT = layer.configure(anneal_steps=20)
@@ -102,3 +104,19 @@ def test_the_guard_never_loosens_on_heavy_tails(rng):
         shares.append(layer.coverage(RELATIVE, state, test))
         assert shares[-1] == jsm.coverage(test, result.inv_temp, rtol=RTOL)
     assert 0.89 < np.mean(shares) < 0.94
+
+
+@pytest.mark.slow_except("8x8")
+@pytest.mark.parametrize("shape", [(8, 8), (64, 4), (1, 8)])
+def test_an_unlucky_batch_does_not_mistake_penalties_for_costs(shape, rng):
+    @jax.jit
+    def temperatures(batches):
+        def step(state, costs):
+            state = train(costs, DEFAULT, state)[1]
+            return state, state.inv_temp
+
+        return jax.lax.scan(step, layer.init(DEFAULT), batches)[1][50:]
+
+    costs, barred = rng.random((300, *shape), np.float32), rng.random((300, *shape)) < 0.75
+    ratio = np.divide(*(temperatures(np.where(barred, x, costs)) for x in (1e9, np.inf)))
+    assert np.abs(np.log2(ratio)).max() < 1
