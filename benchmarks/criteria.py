@@ -21,6 +21,7 @@ GOALS = {
     "regret": {"tol": TOL, "criterion": "regret"},
     "kl": {"tol": 0.5, "criterion": "kl"},
     "ess": {"tol": 0.5, "criterion": "ess"},
+    "entropy": {"tol": 1.0, "criterion": "entropy"},
 }
 STEPS = 200
 
