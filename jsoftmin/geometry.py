@@ -253,7 +253,7 @@ def variational_objective(
 
 
 def _check_index(given: Arguments, name: str, index: int) -> int:
-    length = given.costs.shape[given.axis]
+    length = given.length
     index = checks.static_integer(name, index)
     if not -length <= index < length:
         raise ValueError(f"{name} must index one of the {length} candidates, got {index}.")

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._base import checks
+
 T = TypeVar("T")
 
 # One name of a mapped axis, a tuple of them, or None.
@@ -36,6 +38,16 @@ def count(mask: Array, axis_name: AxisName = None) -> Array:
 def varying_axes(x: Any) -> frozenset[Any]:
     """The axes of an enclosing `shard_map` along which `x` may differ."""
     return jax.typeof(x).manual_axis_type.varying
+
+
+def varying_in(tree: Any) -> frozenset[Any]:
+    """`varying_axes` of any leaf."""
+    return frozenset().union(*map(varying_axes, filter(checks.is_traced, jax.tree.leaves(tree))))
+
+
+def manual_axes() -> tuple[Hashable, ...]:
+    """The axes of any enclosing `shard_map` or `pmap`."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def varying_along(axes: frozenset[Any], tree: T) -> T:
@@ -79,7 +91,7 @@ def is_on_one_cpu(x: Array) -> bool:
 
 def gather_vmapped(tree: T, axis_name: AxisName) -> tuple[T, tuple[Hashable, ...]]:
     """Turns the axes of a vmap into leading axes, which moves no data. Also returns the others."""
-    axes, on_devices = axis_names(axis_name), jax.sharding.get_abstract_mesh().manual_axes
+    axes, on_devices = axis_names(axis_name), manual_axes()
     for name in reversed(axes):
         if name not in on_devices:
             tree = jax.tree.map(functools.partial(lax.all_gather, axis_name=name), tree)

@@ -1,4 +1,4 @@
-"""A sample of a batch's rows on which all devices agree, and the mapped axes that it spans."""
+"""A sample of a batch's rows on which all devices agree."""
 
 import math
 from collections.abc import Hashable
@@ -8,21 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._backend.mesh import varying_axes
 from jsoftmin._base.sampling import stratified_sample
 
 T = TypeVar("T")
 Axes = tuple[Hashable, ...]
-
-
-def manual_axes() -> Axes:
-    """The axes of any enclosing `shard_map` or `pmap`."""
-    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-def varying_in(tree: Any) -> set[Hashable]:
-    """The axes of an enclosing `shard_map` along which any leaf may differ."""
-    return {name for x in jax.tree.leaves(tree) for name in varying_axes(x)}
 
 
 def sample_rows(tree: T, shape: tuple[int, ...], most: int, seed: Any, axes: Axes) -> T:

@@ -62,7 +62,7 @@ def split_shape(shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int
         lambda costs: check_arguments(costs, axis, None, None, False).check_has_candidates(),
         jax.ShapeDtypeStruct(shape, np.float32),
     )
-    return given.batch_shape, shape[given.axis]
+    return given.batch_shape, given.length
 
 
 def blocks(batch: Batch, axis: int, width: int) -> Iterator[tuple[tuple[slice, ...], Batch]]:

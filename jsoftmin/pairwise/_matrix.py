@@ -19,7 +19,7 @@ from jsoftmin._backend.blocks import (
     only_at,
     with_block_size,
 )
-from jsoftmin._backend.mesh import varying_along, varying_axes
+from jsoftmin._backend.mesh import varying_along, varying_axes, varying_in
 from jsoftmin._backend.pair_program import FUSED_NUMBERS, Program, trace
 from jsoftmin._backend.unrolling import split
 from jsoftmin._base import checks
@@ -221,7 +221,7 @@ def check_matrix(
             both = np.concatenate([a, b])
             checks.refuse_narrowing("x with y", both, jax.dtypes.canonicalize_dtype(both.dtype))
     where_fn, where = (where, None) if callable(where) else (None, where)
-    matrix = _traced(cost_fn, where_fn, x, y, bool(maximize), _all_axes((x, y, weights, where)))
+    matrix = _traced(cost_fn, where_fn, x, y, bool(maximize), varying_in((x, y, weights, where)))
     if matrix.shape[1] == 0:
         raise ValueError("y has no candidates. Give at least one; it may be masked with `where`.")
     mask = checks.check_mask(where, matrix.shape, "the cost matrix")
@@ -250,10 +250,6 @@ def _traced(
     if found != axes:
         return _traced(cost_fn, where_fn, x, y, maximize, found)
     return Matrix(jax.tree.leaves(x), jax.tree.leaves(y), cost, None, None, mask, maximize)
-
-
-def _all_axes(tree: Any) -> frozenset[Any]:
-    return frozenset().union(*map(varying_axes, filter(checks.is_traced, jax.tree.leaves(tree))))
 
 
 def _check_points(name: str, points: Any) -> Any:
