@@ -359,7 +359,8 @@ def test_counts_are_exact_past_2_to_the_24_in_few_bytes():
         tracemalloc.stop()
     assert (int(result.num_instances), int(result.rank)) == (flat + 20, flat + 13)
     assert_allclose(result.inv_temp, np.sort(oracle.thresholds(few, TOL))[12], 1e-4)
-    assert 4 * flat < peak < 5 * flat
+    # The first 2**19 thresholds were stored before tracing began.
+    assert 4 * (flat - 2**19) < peak < 5 * flat
 
 
 def test_too_many_instances_are_refused_unread():
