@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._base.arrays import over_inv_temp, ratio
+from jsoftmin._backend.elementary import divide, exp, log1p, over_inv_temp, ratio
 from jsoftmin._base.checks import Values
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria import _lower_limit
@@ -227,13 +227,13 @@ def _worst_case_inv_temp(landscape: Landscape, tol: Array) -> Array:
 def _near_optimal_inv_temp(landscape: Landscape, tol: Array, epsilon: Array) -> Array:
     room = jnp.where(tol == jnp.inf, tol, tighten(tol) - epsilon)
     nats = _log_inverse_mass(landscape, landscape.within(epsilon))
-    value = jnp.where(room > 0, nats / jnp.where(room > 0, room, 1), jnp.inf)
+    value = jnp.where(room > 0, divide(nats, jnp.where(room > 0, room, 1)), jnp.inf)
     return _finish(landscape, value, (tol > 0) & (epsilon >= 0))
 
 
 def _log_inverse_mass(landscape: Landscape, chosen: Array) -> Array:
     """log(1/M) for the mass M of the chosen. The rest is summed too, since 1 − M would cancel."""
-    return jnp.log1p(ratio(landscape.mass(~chosen), landscape.mass(chosen)))
+    return log1p(ratio(landscape.mass(~chosen), landscape.mass(chosen)))
 
 
 def _lumped_error(landscape: Landscape, *lumps: tuple[Array | float, Array]) -> Array:
@@ -275,7 +275,7 @@ def _best_epsilon(landscape: Landscape) -> Array:
         levels, mass = lax.sort((excess, mass + jnp.zeros_like(excess)), is_stable=False)
         following = jnp.concatenate([mass[..., 1:], jnp.zeros_like(mass[..., :1])], last)
         within, beyond = lax.cumsum(mass, last), lax.cumsum(following, last, reverse=True)
-    nats = jnp.log1p(ratio(beyond, within))
+    nats = log1p(ratio(beyond, within))
     bound, layout = levels + over_inv_temp(nats, inv_temp), landscape.tile.layout
     return landscape.excess_at(layout.min(jnp.where(bound == layout.min(bound), levels, jnp.inf)))
 
@@ -303,6 +303,6 @@ def _cost_range(landscape: Landscape) -> Array:
 def _asymptote_remainder(landscape: Landscape) -> Array:
     best = landscape.within(0)
     gap = landscape.next_level
-    decay = jnp.exp(-landscape.rate * jnp.where(gap == jnp.inf, 0, gap))
+    decay = exp(-landscape.rate * jnp.where(gap == jnp.inf, 0, gap))
     odds = ratio(landscape.mass(~best), landscape.mass(best))
     return over_inv_temp(jnp.where(gap == jnp.inf, 0, odds * decay), landscape.inv_temp)

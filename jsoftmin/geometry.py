@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, log, log1p, over_inv_temp, ratio
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import over_inv_temp, ratio
 from jsoftmin._base.checks import Values
 from jsoftmin._softmin import statistics
 from jsoftmin._softmin.arguments import Arguments
@@ -317,7 +317,7 @@ def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array
     cost_j, cost_k = both(candidates.signed(jnp.where(live, candidates.costs, 0)))
     mass_j, mass_k = both(jnp.where(live, _normalized_prior(candidates), 1))
     live_j, live_k = both(live)
-    odds = jnp.log(mass_j / mass_k) + landscape.rate * (cost_k - cost_j)
+    odds = log(divide(mass_j, mass_k)) + landscape.rate * (cost_k - cost_j)
     certain = jnp.where(cost_j < cost_k, jnp.inf, -jnp.inf)
     odds = jnp.where((landscape.inv_temp == jnp.inf) & (cost_j != cost_k), certain, odds)
     odds = jnp.where(live_j & live_k, odds, jnp.where(live_j, jnp.inf, -jnp.inf))
@@ -352,12 +352,12 @@ def _objective(landscape: Landscape, distribution: Array) -> Array:
 
 def _normalized_prior(candidates: Candidates) -> Array:
     tile = Tile(candidates)
-    return tile.weighted(jnp.ones_like(candidates.costs)) / tile.total
+    return divide(tile.weighted(jnp.ones_like(candidates.costs)), tile.total)
 
 
 def _divergence_terms(q: Array, w: Array) -> Array:
     """q·log(q/w) − q + w. These sum to the KL, and none is negative, so the sum cannot cancel."""
     safe_q, safe_w = jnp.where(q > 0, q, 1), jnp.where(q > 0, w, 1)
     close = jnp.abs(safe_q - safe_w) < safe_w / 2
-    near = jnp.log1p(jnp.where(close, safe_q - safe_w, 0) / safe_w)
-    return q * jnp.where(close, near, jnp.log(safe_q) - jnp.log(safe_w)) - (q - w)
+    near = log1p(divide(jnp.where(close, safe_q - safe_w, 0), safe_w))
+    return q * jnp.where(close, near, log(safe_q) - log(safe_w)) - (q - w)

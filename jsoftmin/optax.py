@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jsoftmin import layer
+from jsoftmin._backend.elementary import log
 from jsoftmin._backend.rounding import rounded
 from jsoftmin._base import checks
 from jsoftmin._base.sums import Sum, total
@@ -266,7 +267,7 @@ def _floor_of(path: _Path, floors: dict[_Path, Any]) -> Any:
 def _as_parameter(floor: Array, dtype: DTypeLike, is_log: bool) -> Array:
     """A value of the parameter that stands for at least `floor`, and hardly more."""
     if is_log:
-        exponent = jnp.log(floor)
+        exponent = log(floor)
         margin = _ROUNDING * jnp.finfo(floor.dtype).eps * (1 + jnp.abs(exponent))
         floor = jnp.where(floor > 0, exponent + margin, exponent)
     return rounded(floor, dtype, up=True)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jsoftmin._backend import tiling
 from jsoftmin._backend.barriers import as_unknown, in_a_branch, or_zeros
 from jsoftmin._backend.compaction import locator
+from jsoftmin._backend.elementary import expm1
 from jsoftmin._backend.layout import Layout, Work
 from jsoftmin._backend.tiling import (
     BLOCK_ROWS,
@@ -69,7 +70,7 @@ class CpuLayout(Layout):
         return a - b if self.is_stored else super().difference(a, b)
 
     def expm1(self, u: Array) -> Array:
-        return jnp.expm1(u)
+        return expm1(u)
 
     def first_attempt(self, quick: Callable[[], Array], careful: Callable[[], Array]) -> Array:
         return quick()

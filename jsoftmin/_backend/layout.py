@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import exp, expm1
 from jsoftmin._base.arrays import horner
 
 T = TypeVar("T")
@@ -71,10 +72,10 @@ class Layout:
     def expm1(self, u: Array) -> Array:
         """exp(u) − 1, for u ≤ 0."""
         if u.dtype != jnp.float32:
-            return jnp.expm1(u)
+            return expm1(u)
         # A pass that sums both exp and expm1 stays bound by memory only if they share the exp.
         series = horner([1 / math.factorial(k) for k in range(1, 8)], u)
-        return jnp.where(u > -0.4, u * series, jnp.exp(u) - 1)
+        return jnp.where(u > -0.4, u * series, exp(u) - 1)
 
     def first_attempt(self, quick: Callable[[], Array], careful: Callable[[], Array]) -> Array:
         """Chooses by how a first pass runs, whose failures an `only_if` computes again."""

@@ -24,19 +24,6 @@ def horner(coefficients: list[float], u: Array) -> Array:
     return result
 
 
-def ratio(x: Array, y: Array) -> Array:
-    """x/y, or x where y is 0."""
-    return x / jnp.where(y == 0, 1, y)
-
-
-def over_inv_temp(nats: Array, inv_temp: Array) -> Array:
-    """nats/λ with its limits: 0 for no nats, and else +inf at λ = 0, where derivatives are 0."""
-    frozen = (inv_temp == 0) | (inv_temp == jnp.inf) | (nats == jnp.inf)
-    is_infinite = (nats == jnp.inf) | ((nats > 0) & (inv_temp == 0))
-    limit = jnp.where(is_infinite, jnp.inf, jnp.zeros_like(nats))
-    return jnp.where(frozen, limit, jnp.where(frozen, 0, nats) / jnp.where(frozen, 1, inv_temp))
-
-
 def is_positive_and_finite(x: Array) -> Array:
     """False for 0, infinities and NaN."""
     return (x > 0) & (x < jnp.inf)

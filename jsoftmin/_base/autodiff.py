@@ -49,15 +49,6 @@ def _evaluated_by_jvp(
     return evaluated_by(fast, formula, *primals[0], recompute=recompute), tangent
 
 
-@jax.custom_jvp
-def divide(x: Array, y: Array) -> Array:
-    """x/y. JAX's own derivative has 1/y², which overflows long before the quotient does."""
-    return x / y
-
-
-divide.defjvps(lambda dx, _, x, y: dx / y, lambda dy, quotient, x, y: -quotient * (dy / y))
-
-
 def saturate(slope: Array) -> Array:
     """Keeps an overflowing slope finite, since a tangent of 0 would turn it into NaN."""
     return jnp.where(jnp.isinf(slope), jnp.sign(slope) * jnp.finfo(slope.dtype).max, slope)

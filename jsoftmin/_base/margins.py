@@ -12,8 +12,8 @@ _NOISE = 32  # Evaluation error and the solver's residual together.
 
 def tighten(tol: Array, is_floor: bool = False) -> Array:
     """The target that puts a root on the safe side of `tol` whatever the rounding."""
-    factor = 1 - _MARGIN * _eps(tol.dtype)
-    return tol / factor if is_floor else tol * factor
+    margin = _MARGIN * _eps(tol.dtype)
+    return tol * (1 + margin if is_floor else 1 - margin)
 
 
 def snap(root: Array, upper: Array) -> Array:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.elementary import ratio
 from jsoftmin._backend.mesh import AxisName, count
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import ratio
 from jsoftmin._base.checks import Values
 from jsoftmin._base.margins import noise
 from jsoftmin._calibrate.conclude import Calibration, conclude

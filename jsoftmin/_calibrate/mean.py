@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import divide, log1p
 from jsoftmin._backend.mesh import AxisName, across, gather_vmapped
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import with_rank
@@ -90,11 +91,11 @@ def solve_mean(given: Arguments, goal: Goal, pool: Pool) -> Array:
         scale = sample.mean(spread(fixed)[..., 0])
         limit = lax.stop_gradient(tol)
         search = _rising_search(criterion, functools.partial(mean, fixed), limit, scale)
-        root = as_root(mean, candidates, tol, 1 / solve(search))
+        root = as_root(mean, candidates, tol, divide(1, solve(search)))
     else:
         nats = with_rank(Tile(fixed).log_inverse_least_weight(), fixed.costs.ndim)[..., 0]
         upper = (
-            sample.mean(nats) / tighten(tol)
+            divide(sample.mean(nats), tighten(tol))
             if criterion.is_cost_error
             else jnp.full_like(tol, jnp.finfo(tol.dtype).max)
         )
@@ -126,9 +127,9 @@ def _falling_search(mean: Callable[[Array], Array], tol: Array, upper: Array) ->
     target, at_zero = tighten(tol), mean(jnp.zeros_like(tol))
 
     def probe(x: Array) -> tuple[Array, Array]:
-        used = mean(x) / target
+        used = divide(mean(x), target)
         # Steer by log(1/E − 1/E(0)), which is nearly linear in log λ, shifted to be 0 at the root.
-        return 1 - used, jnp.log1p((1 - used) / (used * (1 - target / at_zero)))
+        return 1 - used, log1p((1 - used) / (used * (1 - target / at_zero)))
 
     known = jnp.where(at_zero <= tol * (1 - noise(tol.dtype) / 2), 0, -jnp.ones_like(tol))
     return Search(probe, upper, jnp.where(jnp.isnan(at_zero) | ~(tol > 0), jnp.nan, known))
@@ -145,7 +146,7 @@ def _rising_search(
 
     def measure(inv_temp: Array) -> tuple[Array, Array]:
         value = mean(inv_temp)
-        return sign * (1 - value / target), straightened(sign * (value - at_zero), ceiling)
+        return sign * (1 - divide(value, target)), straightened(sign * (value - at_zero), ceiling)
 
     always_met = criterion.is_met(at_inf * (1 + sign * noise(tol.dtype)), tol)
     budget = sign * (target - at_zero)

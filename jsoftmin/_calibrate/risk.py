@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, over_inv_temp
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import over_inv_temp
 from jsoftmin._base.checks import Values
 from jsoftmin._calibrate.mean import falling_root, mean_value
 from jsoftmin._calibrate.scores import or_raise
@@ -87,6 +87,6 @@ def _calibrate_risk(given: Arguments, tol: Array, criterion: Criterion) -> Array
     def risk(operands: tuple[Candidates, Array], inv_temp: Array) -> Array:
         mean, n = mean_value(criterion, operands[0], inv_temp)
         n = n.astype(mean.dtype)
-        return mean * (n / (n + 1)) + over_inv_temp(operands[1], inv_temp) / (n + 1)
+        return mean * divide(n, n + 1) + divide(over_inv_temp(operands[1], inv_temp), n + 1)
 
     return falling_root(risk, (candidates, nats), tol, certain_inv_temp(given, tol))

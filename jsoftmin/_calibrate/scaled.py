@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jsoftmin._backend.elementary import divide
 from jsoftmin._backend.mesh import AxisName
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import is_positive_and_finite, with_rank
@@ -177,7 +178,7 @@ def _calibrate_scaled(given: Arguments, goal: Goal, rule: Rule, scale: Array) ->
     scores = threshold_scores(given, goal)
     above, scale = scores.lower_is_safer, with_rank(scale, scores.values.ndim)
     is_valid, is_ordinary = is_positive_and_finite(scale), is_positive_and_finite(scores.values)
-    ratios = jnp.where(is_ordinary, scores.values, 1) / jnp.where(is_valid, scale, 1)
+    ratios = divide(jnp.where(is_ordinary, scores.values, 1), jnp.where(is_valid, scale, 1))
     ratios = jnp.where(is_ordinary, _in_range(ratios, above), scores.values)
     any_scale = jnp.full_like(scores.worst_case, 0 if above else jnp.inf)
     scaled = Scores(jnp.where(is_valid, ratios, jnp.nan), scores.counted, any_scale, above)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jsoftmin._base.arrays import over_inv_temp
+from jsoftmin._backend.elementary import divide, over_inv_temp
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._softmin.candidates import Tile
 
@@ -11,7 +11,7 @@ from jsoftmin._softmin.candidates import Tile
 def worst_case_inv_temp(tile: Tile, tol: Array) -> Array:
     """B = log(1/w_min)/τ, which meets the tolerance whatever the costs."""
     divisor = jnp.where(tol == jnp.inf, tol, invertible(tol))
-    return tile.log_inverse_least_weight() / tighten(divisor)
+    return divide(tile.log_inverse_least_weight(), tighten(divisor))
 
 
 def worst_error(nats: Array, inv_temp: Array) -> Array:
@@ -47,11 +47,11 @@ def mean_is_within(tile: Tile, mean: Array, tol: Array) -> Array:
 
 def _exact_mean_is_within(tile: Tile, tol: Array) -> Array:
     """Whether μ ≤ τ for a μ within rounding of τ. It is false unless Σ δ is computed exactly."""
-    _, exponent = jnp.frexp(tol * tile.total)
-    quantum = jnp.ldexp(jnp.full_like(tol, jnp.finfo(tile.dtype).epsneg), exponent)
-    steps = tile.if_present(tile.candidates.costs, 0) / quantum
+    most = tol * tile.total
+    quantum = divide(most * jnp.finfo(tile.dtype).epsneg, jnp.frexp(most)[0])  # A power of two.
+    steps = divide(tile.if_present(tile.candidates.costs, 0), quantum)
     is_exact = tile.layout.sum(jnp.abs(steps - jnp.round(steps))) == 0
     # Σ δ ≤ N·τ, with τ split so that its product with N is not rounded either.
-    coarse = jnp.floor(tol / quantum) * quantum
+    coarse = jnp.floor(divide(tol, quantum)) * quantum
     within = tile.sum(tile.excess) - tile.total * coarse <= tile.total * (tol - coarse)
     return is_exact & within & (tile.mean_excess() <= tol)

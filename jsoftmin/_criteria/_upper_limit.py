@@ -9,13 +9,14 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, log, log1p
 from jsoftmin._criteria.criterion import Search
 from jsoftmin._softmin.candidates import Masses, Tile
 
 
 def straightened(divergence: Array, ceiling: Array) -> Array:
     """Undoes the levelling off, so that secant steps in log λ are nearly linear."""
-    return -jnp.log1p(-divergence / ceiling)
+    return -log1p(divide(-divergence, ceiling))
 
 
 def temperature_search(
@@ -36,9 +37,9 @@ def temperature_search(
     """
 
     def probe(temperature: Array) -> tuple[Array, Array]:
-        residual, reached = measure(1 / temperature)
+        residual, reached = measure(divide(1, temperature))
         # The first step assumes a power of λ between 2 (for small λ) and 1 (for large).
-        return residual, 0.6 * jnp.log(goal / reached)
+        return residual, 0.6 * log(divide(goal, reached))
 
     info = jnp.finfo(goal.dtype)
     hottest = jnp.full_like(goal, info.max)  # Its λ counts as 0. No other is safe for every gap.

@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, exp, log, log1p
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria._upper_limit import tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
@@ -19,21 +20,21 @@ def _search(tile: Tile, tol: Array) -> Search:
     No term is negative, so a small entropy keeps its digits.
     """
     masses, target = Masses.of(tile), tighten(tol, is_floor=True)
-    least, ceiling = jnp.log(masses.ties), masses.log_inverse_tie_share
+    least, ceiling = log(masses.ties), masses.log_inverse_tie_share
     info = jnp.finfo(tile.dtype)
     rivals = jnp.where(tile.excess > 0, tile.excess, jnp.inf)
 
     def measure(inv_temp: Array) -> tuple[Array, Array]:
         # The rounding error of exp(−λδ) grows with λδ, past the margin. So λ errs upward.
         exponents = jnp.minimum(inv_temp * (1 + 2 * info.eps) * rivals, info.max)
-        terms = jnp.exp(-exponents)
+        terms = exp(-exponents)
         rest = tile.layout.sum(terms)
-        above = jnp.log1p(rest / masses.ties)
-        above += tile.layout.dot(exponents, terms) / (masses.ties + rest)
-        return (least + above) / target - 1, jnp.log(ceiling / above)
+        above = log1p(divide(rest, masses.ties))
+        above += divide(tile.layout.dot(exponents, terms), masses.ties + rest)
+        return divide(least + above, target) - 1, log(divide(ceiling, above))
 
     always = least >= tol * (1 + noise(tile.dtype))
-    goal = jnp.where(target < least + ceiling, jnp.log(ceiling / (target - least)), 0)
+    goal = jnp.where(target < least + ceiling, log(divide(ceiling, target - least)), 0)
     return tile_search(tile, masses, measure, goal, always)
 
 

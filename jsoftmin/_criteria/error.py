@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, expm1, log, log1p
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria._lower_limit import (
     invertible,
@@ -24,13 +25,13 @@ def _value(candidates: Candidates, inv_temp: Array) -> Array:
 def _search(tile: Tile, tol: Array) -> Search:
     """Solves Σ w·expm1(λ(τ − δ)) = 0, which is accurate near its root at any λ."""
     target = tighten(invertible(tol))
-    slack = 1 - tile.excess / target
+    slack = 1 - divide(tile.excess, target)
     mean = 1 - tile.mean(slack)
 
     def probe(x: Array) -> tuple[Array, Array]:
-        residual = jnp.log1p(tile.mean(jnp.expm1(x * target * slack))) / (x * target)
+        residual = divide(log1p(tile.mean(expm1(x * target * slack))), x * target)
         # Steer by log(1/E − 1/μ), which is nearly linear in log λ, shifted to be 0 at the root.
-        return residual, jnp.log(1 + residual / ((1 - residual) * (1 - 1 / mean)))
+        return residual, log(1 + residual / ((1 - residual) * (1 - 1 / mean)))
 
     known = known_roots(tile, tol, mean, mean_is_within(tile, mean * target, tol))
     return Search(probe, worst_case_inv_temp(tile, tol), known)
@@ -41,7 +42,8 @@ def _bound(tile: Tile, tol: Array, pivot: Array) -> Array:
     error, slack = relax_tile(tile, pivot, normalize=True).error, noise(tile.dtype)
     # Whatever overflows or underflows must leave the bound nearer to λ₀, not further.
     info = jnp.finfo(tile.dtype)
-    scaled = pivot * jnp.clip(jnp.maximum(error, info.tiny) / tighten(tol), info.tiny, info.max)
+    used = divide(jnp.maximum(error, info.tiny), tighten(tol))
+    scaled = pivot * jnp.clip(used, info.tiny, info.max)
     above = (error > tol * (1 + slack)) & (pivot > 0)
     below = error < tighten(tol) * (1 - slack)
     bound = jnp.where(above, scaled * (1 - slack), pivot)

@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, exp, log
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria._upper_limit import straightened, tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
@@ -18,13 +19,13 @@ def _search(tile: Tile, tol: Array) -> Search:
     masses = Masses.of(tile)
     finite, ceiling = masses.ties + masses.rest, masses.log_inverse_tie_share
     total = finite + masses.infinite
-    target = tighten(tol, is_floor=True) * (total / finite)
+    target = tighten(tol, is_floor=True) * divide(total, finite)
 
     def measure(inv_temp: Array) -> tuple[Array, Array]:
         # Two exponentials that each fuse into their sum beat one that is stored.
-        once, twice = (tile.sum(jnp.exp(-x * tile.excess)) for x in (inv_temp, 2 * inv_temp))
-        size = once / finite * (once / twice)
-        return size / target - 1, straightened(-jnp.log(size), ceiling)
+        once, twice = (tile.sum(exp(-x * tile.excess)) for x in (inv_temp, 2 * inv_temp))
+        size = divide(once, finite) * divide(once, twice)
+        return divide(size, target) - 1, straightened(-log(size), ceiling)
 
     always = (masses.rest + masses.infinite == 0) | (
         masses.ties >= tol * total * (1 + noise(tile.dtype))
@@ -32,13 +33,13 @@ def _search(tile: Tile, tol: Array) -> Search:
     if tile.candidates.weights is None:  # With a tolerance such as 1/2, nothing is rounded.
         is_exact = (jnp.round(tol * 256) == tol * 256) & (total < 2**16)
         always |= is_exact & (masses.ties >= tol * total)
-    return tile_search(tile, masses, measure, straightened(-jnp.log(target), ceiling), always)
+    return tile_search(tile, masses, measure, straightened(-log(target), ceiling), always)
 
 
 ESS = Criterion(
     functools.partial(in_tiles, relative_sample_size),
     _search,
-    worst_value=lambda nats, inv_temp: jnp.exp(-nats),
+    worst_value=lambda nats, inv_temp: exp(-nats),
     limits_above=True,
     is_floor=True,
     largest_tol=1,

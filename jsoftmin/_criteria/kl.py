@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria._upper_limit import straightened, tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
@@ -21,13 +22,13 @@ def _search(tile: Tile, tol: Array) -> Search:
     """
     masses, target = Masses.of(tile), tighten(tol)
     finite, ceiling = masses.ties + masses.rest, masses.log_inverse_tie_share
-    floor = jnp.log1p(masses.infinite / finite)
+    floor = log1p(divide(masses.infinite, finite))
     # The plain sum also loses digits where the mass of infinite costs must be taken off it.
     needs_series = (tol < _SMALL_DIVERGENCE) | (masses.infinite > 4 * tol * finite)
 
     def terms(tile: Tile, inv_temp: Array, log_ratio: Array) -> tuple[Array, Array]:
         u = jnp.maximum(log_ratio - inv_temp * tile.excess, -100)
-        t = jnp.expm1(u)
+        t = expm1(u)
         return u, (t * u + u) - t
 
     def careful_sum(tile: Tile, inv_temp: Array, log_ratio: Array) -> Array:
@@ -37,11 +38,11 @@ def _search(tile: Tile, tol: Array) -> Search:
 
     def measure(inv_temp: Array) -> tuple[Array, Array]:
         # The sum is stationary in log Z, whose rounding therefore does not matter.
-        log_ratio = jnp.log(finite / tile.sum(jnp.exp(-inv_temp * tile.excess)))
+        log_ratio = log(divide(finite, tile.sum(exp(-inv_temp * tile.excess))))
         plain = tile.sum(terms(tile, inv_temp, log_ratio)[1]) - masses.infinite
         careful = tile.only_if(needs_series, careful_sum, inv_temp, log_ratio)
-        used = jnp.where(needs_series, careful, plain) / finite
-        return 1 - (floor + used) / target, straightened(used, ceiling)
+        used = divide(jnp.where(needs_series, careful, plain), finite)
+        return 1 - divide(floor + used, target), straightened(used, ceiling)
 
     always = (floor + ceiling) * (1 + noise(tile.dtype)) <= tol
     return tile_search(tile, masses, measure, straightened(target - floor, ceiling), always)

@@ -6,6 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p
 from jsoftmin._base.margins import tighten
 from jsoftmin._criteria._lower_limit import (
     invertible,
@@ -27,26 +28,25 @@ def _search(tile: Tile, tol: Array) -> Search:
     rivals = jnp.where(tile.excess > 0, tile.excess, jnp.inf)
     gap = tile.layout.min(rivals)
     beyond, unit = rivals - gap, invertible(jnp.maximum(gap, target))
-    moments = tile.weighted(jnp.minimum(tile.excess / unit, largest))
+    moments = tile.weighted(jnp.minimum(divide(tile.excess, unit), largest))
     log_unit, log_mean_over_tol = _log_quotient(unit, target), _log_quotient(masses.mean, target)
     # Below this λ a term that underflowed could still exceed τ, so the probe reports failure.
     tiny = float(jnp.finfo(tile.dtype).tiny)
-    least = -32 * math.log(tiny) * tiny / target
+    least = divide(-32 * math.log(tiny) * tiny, target)
 
     def probe(x: Array) -> tuple[Array, Array]:
-        terms = jnp.exp(-x * beyond)
-        share = tile.layout.dot(moments, terms) / (
-            masses.ties + tile.sum(terms) * jnp.exp(-x * gap)
-        )
-        log_ratio = jnp.log(share) + (log_unit - x * rounded_down(gap))
+        terms = exp(-x * beyond)
+        partition = masses.ties + tile.sum(terms) * exp(-x * gap)
+        share = divide(tile.layout.dot(moments, terms), partition)
+        log_ratio = log(share) + (log_unit - x * rounded_down(gap))
         log_ratio = jnp.where(x < least, jnp.maximum(log_ratio, 1), log_ratio)
         # Steer by log(μ/G), which is nearly linear in λ.
-        return -jnp.expm1(log_ratio), jnp.log1p(-log_ratio / log_mean_over_tol)
+        return -expm1(log_ratio), log1p(-log_ratio / log_mean_over_tol)
 
     # Start from two estimates of the root. G falls as 1/λ while many costs lie within 1/λ of the
     # minimum, and exponentially once none does.
     in_crowd = 1 / target - 1 / masses.mean
-    past_gap = jnp.maximum(jnp.log(masses.rest / masses.ties) + _log_quotient(gap, target), 1) / gap
+    past_gap = jnp.maximum(log(masses.rest / masses.ties) + _log_quotient(gap, target), 1) / gap
     known = known_roots(
         tile, tol, masses.mean, mean_is_within(tile.finite_only(), masses.mean, tol)
     )
@@ -54,7 +54,8 @@ def _search(tile: Tile, tol: Array) -> Search:
 
 
 def _log_quotient(x: Array, y: Array) -> Array:
-    return jnp.where(x / y < jnp.inf, jnp.log(x / y), jnp.log(x) - jnp.log(y))
+    quotient = divide(x, y)
+    return jnp.where(quotient < jnp.inf, log(quotient), log(x) - log(y))
 
 
 REGRET = Criterion(functools.partial(in_tiles, regret), _search, worst_error, is_cost_error=True)

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p
 from jsoftmin._base.margins import tighten
 from jsoftmin._criteria._lower_limit import (
     known_roots,
@@ -29,11 +30,11 @@ def _search(tile: Tile, tol: Array) -> Search:
     beyond = rivals - gap  # Measured from the runner-up, so that their sum cannot underflow.
 
     def probe(x: Array) -> tuple[Array, Array]:
-        rest, allowed = ties + tile.layout.sum(jnp.exp(-x * beyond)), jnp.expm1(x * target)
-        residual = 1 - jnp.log1p(jnp.exp(jnp.log(rest) - x * rounded_down(gap))) / (x * target)
+        rest, allowed = ties + tile.layout.sum(exp(-x * beyond)), expm1(x * target)
+        residual = 1 - divide(log1p(exp(log(rest) - x * rounded_down(gap))), x * target)
         # Steer by log(N/R), which is nearly linear in λ. Adding 1 keeps the ratio finite at 0.
-        reached, needed = x * gap + jnp.log(tile.total / rest), jnp.log(tile.total / allowed)
-        return residual, jnp.log((1 + reached) / (1 + needed))
+        reached, needed = x * gap + log(divide(tile.total, rest)), log(divide(tile.total, allowed))
+        return residual, log(divide(1 + reached, 1 + needed))
 
     known = known_roots(tile, tol, tile.layout.sum(excess), gap == jnp.inf)
     return Search(probe, worst_case_inv_temp(tile, tol), known)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jsoftmin._backend.elementary import divide, log, log1p, ratio
 from jsoftmin._backend.mesh import axis_names, count
-from jsoftmin._base.arrays import ratio
 from jsoftmin._base.margins import noise
 from jsoftmin._quantile.rule import Rule
 
@@ -37,9 +37,8 @@ def _largest_miss_rate(n: Array, alpha: Array, risk: Array) -> Array:
 
     def halve(i: Array, low: Array) -> Array:
         r = low + alpha * 0.5 ** (i + 1).astype(alpha.dtype)
-        divergence = r * jnp.log1p((r - alpha) / alpha) + (1 - r) * jnp.log1p(
-            (alpha - r) / (1 - alpha)
-        )
-        return jnp.where(n * divergence >= -jnp.log(risk), r, low)
+        divergence = r * log1p(divide(r - alpha, alpha))
+        divergence += (1 - r) * log1p(divide(alpha - r, 1 - alpha))
+        return jnp.where(n * divergence >= -log(risk), r, low)
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(16), halve, jnp.zeros_like(n * alpha * risk))

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jsoftmin._backend.elementary import divide, ratio
 from jsoftmin._backend.grouping import Grouping
 from jsoftmin._backend.mesh import AxisName, across, axis_names
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import ratio
 from jsoftmin._base.checks import Values
 from jsoftmin._quantile.rank import check_count
 
@@ -60,7 +60,7 @@ class Sample(Grouping):
         """The share of the weight on the `chosen` instances; NaN if there is no weight."""
         weight = self.align(self._summable_weight(dtype))
         part = self.total(jnp.where(self.align(chosen), weight, 0))
-        return part.astype(dtype) / self.total(weight).astype(dtype)
+        return divide(part.astype(dtype), self.total(weight).astype(dtype))
 
     def mean(self, x: Array) -> Array:
         """The weighted mean; 0 if there is no weight, and NaN if any entry is."""
@@ -72,7 +72,7 @@ class Sample(Grouping):
     def _summable_weight(self, dtype: DTypeLike) -> Array:
         if self.weight.dtype == jnp.int32:  # A count stays exact past 2**24.
             return self.weight
-        return self.weight.astype(dtype) / self.largest_weight(dtype)
+        return divide(self.weight.astype(dtype), self.largest_weight(dtype))
 
 
 def check_pool(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.elementary import divide
 from jsoftmin._backend.mesh import AxisName, across
 from jsoftmin._backend.selection import kth_among, order_key
 from jsoftmin._base import checks
@@ -142,8 +143,8 @@ def _weight_needed(sample: Sample, test: Array, level: Level) -> tuple[Array, Ar
     dtype, weight = test.dtype, sample.weight.astype(test.dtype)
 
     def are_multiples(unit: Array) -> Array:
-        weight_is_not, test_is_not = (jnp.round(x / unit) * unit != x for x in (weight, test))
-        return ~(sample.any(weight_is_not) | jnp.any(test_is_not))
+        weight_off, test_off = (jnp.round(divide(x, unit)) * unit != x for x in (weight, test))
+        return ~(sample.any(weight_off) | jnp.any(test_off))
 
     # Whole multiples of one weight, as when all are equal, have an exact rank.
     least = jnp.minimum(
@@ -151,16 +152,16 @@ def _weight_needed(sample: Sample, test: Array, level: Level) -> tuple[Array, Ar
     )
     least = across(lax.pmin, least, sample.axes)
     unit = jnp.where(are_multiples(least), least, 1)
-    counts = jnp.round(weight / unit)
-    whole_total = sample.total(sample.align(counts)) + jnp.round(test / unit)
+    counts = jnp.round(divide(weight, unit))
+    whole_total = sample.total(sample.align(counts)) + jnp.round(divide(test, unit))
     is_whole = are_multiples(unit) & jnp.all(whole_total < 2**24)
 
     largest = sample.largest_weight(dtype)
-    total = sample.total(sample.align(weight / largest)) + test / largest
+    total = sample.total(sample.align(divide(weight, largest))) + divide(test, largest)
     needed = total * level.coverage(dtype) * (1 + 32 * jnp.finfo(dtype).eps)
     needed = jnp.where(total > 0, needed, 1)
     exact = rank_at(jnp.where(is_whole, whole_total, 1).astype(jnp.int32) - 1, level.alpha_digits)
     return (
-        jnp.where(is_whole, counts, weight / largest),
+        jnp.where(is_whole, counts, divide(weight, largest)),
         jnp.where(is_whole, exact.astype(dtype), needed),
     )

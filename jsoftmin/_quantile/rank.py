@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jsoftmin._backend.elementary import divide, exp, log1p
 from jsoftmin._base import checks
 
 T = TypeVar("T")
@@ -222,12 +223,12 @@ def _rank(n: Array, level: Level, most: int) -> Array:
 
     def log_ratios(offsets: Array, possible: Array) -> Array:
         """log of P(j)/P(j − 1) at j = mode + offset."""
-        change = (part - offsets) / (jnp.where(possible, centre + offsets, 1) * coverage)
-        return jnp.log1p(jnp.where(possible, jnp.maximum(change, -1), 0))
+        change = divide(part - offsets, jnp.where(possible, centre + offsets, 1) * coverage)
+        return log1p(jnp.where(possible, jnp.maximum(change, -1), 0))
 
     can_rise, can_fall = steps <= (n - mode).astype(dtype), steps <= centre
-    above = jnp.where(can_rise, jnp.exp(jnp.cumsum(log_ratios(steps, can_rise), -1)), 0)
-    below = jnp.where(can_fall, jnp.exp(-jnp.cumsum(log_ratios(1 - steps, can_fall), -1)), 0)
+    above = jnp.where(can_rise, exp(jnp.cumsum(log_ratios(steps, can_rise), -1)), 0)
+    below = jnp.where(can_fall, exp(-jnp.cumsum(log_ratios(1 - steps, can_fall), -1)), 0)
     cumulative = jnp.cumsum(
         jnp.concatenate([below[..., ::-1], jnp.ones_like(centre), above], -1), -1
     )

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.elementary import divide, ratio
 from jsoftmin._backend.mesh import AxisName, axis_names, count
 from jsoftmin._backend.selection import kth_smallest
 from jsoftmin._base import checks
@@ -97,10 +98,10 @@ def _smooth_quantile(
         """The part of the scores tied at an edge that lies in the window."""
         below, through = tally(fixed < edge), tally(fixed <= edge)
         inside = jnp.minimum(through, last) - jnp.maximum(below, first - 1)
-        return inside.astype(fixed.dtype) / jnp.maximum(through - below, 1).astype(fixed.dtype)
+        return ratio(inside.astype(fixed.dtype), (through - below).astype(fixed.dtype))
 
     weight = jnp.where(fixed == low, share(low), jnp.where(fixed == high, share(high), 1))
-    weight /= (2 * reach + 1).astype(fixed.dtype)
+    weight = divide(weight, (2 * reach + 1).astype(fixed.dtype))
     # Offsets from the window's middle cannot overflow, and are exactly 0 in a window of ties.
     middle = jnp.where(low == high, low, low / 2 + high / 2)
     in_window = (fixed >= low) & (fixed <= high) & is_finite

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import divide, log, log1p, ratio
 from jsoftmin._backend.layout import Layout, Work
 from jsoftmin._backend.schedule import map_rows
 from jsoftmin._base.arrays import with_rank
@@ -99,7 +100,7 @@ class Tile:
         large = self.layout.max(lax.stop_gradient(weights)) > 2.0**64
         weights = jnp.where(large, weights * 2.0**-64, weights)
         total = self.layout.sum(lax.stop_gradient(weights))
-        mass = weights / jnp.where(total == 0, 1, total)
+        mass = ratio(weights, total)
         # A mass whose reciprocal would overflow counts as 0, and keeps its derivative.
         return mass - lax.stop_gradient(jnp.where(mass < 2 * jnp.finfo(self.dtype).tiny, mass, 0))
 
@@ -163,23 +164,23 @@ class Tile:
 
     def mean(self, x: Array) -> Array:
         """Σ w·x over each row, for the normalised prior w."""
-        return self.sum(x) / self.total
+        return divide(self.sum(x), self.total)
 
     def mean_excess(self) -> Array:
         """μ = Σ w·δ, even where Σ δ would overflow."""
         if self.candidates.weights is not None:
             return self.mean(self.excess)
-        scale = 2.0 ** self.length.bit_length() if isinstance(self.length, int) else 1
+        scale = 0.5 ** self.length.bit_length() if isinstance(self.length, int) else 1
         # The abs hides the product from the sum, which `Layout.dot` does at a higher cost.
-        total = self.layout.sum(jnp.abs(self.excess / scale))
+        total = self.layout.sum(jnp.abs(self.excess * scale))
         # A constant divisor would become a rounded reciprocal, and [0, 1, 2] must give exactly 1.
-        return total / jnp.where(total == 0, 1, self.total / scale)
+        return divide(total, jnp.where(total == 0, 1, self.total * scale))
 
     def log_inverse_least_weight(self) -> Array:
         """log(1/w_min), which is log N for a uniform prior."""
         if self.mass is None:
-            return jnp.log(self.total)
-        return jnp.log(self.total / self.layout.min(self.if_present(self.mass, 1)))
+            return log(self.total)
+        return log(divide(self.total, self.layout.min(self.if_present(self.mass, 1))))
 
     def is_empty(self) -> Array:
         """Whether a row has no finite present candidate."""
@@ -248,4 +249,4 @@ class Masses(NamedTuple):
     @property
     def log_inverse_tie_share(self) -> Array:
         """log(1/W₀), for the minimisers' share W₀ of the finite mass."""
-        return jnp.log1p(self.rest / self.ties)
+        return log1p(divide(self.rest, self.ties))

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import divide, exp, expm1, log
 from jsoftmin._backend.layout import Layout
 from jsoftmin._base.arrays import horner
 from jsoftmin._base.autodiff import evaluated_by, is_moving, keep_rule, saturate
@@ -82,9 +83,9 @@ class Gibbs:
 
     def log_weights(self) -> Array:
         """log p, which stays exact where p underflows."""
-        log_weights = self.exponent - jnp.log(self.result.partition)
+        log_weights = self.exponent - log(self.result.partition)
         if self.tile.mass is not None:
-            log_mass = jnp.log(self.tile.if_present(self.tile.mass, 1))
+            log_mass = log(self.tile.if_present(self.tile.mass, 1))
             log_weights += self.tile.if_present(log_mass, -jnp.inf)
         return jnp.where(log_weights == -jnp.inf, -jnp.inf, log_weights)
 
@@ -105,7 +106,7 @@ class Gibbs:
         # If one weight dominates, its c is smaller than the rounding error of D. The exact c has
         # Σ w·expm1(−λc) = 0, so the computed sum measures that error.
         u = jnp.where(self.finite, -self.rate * centred, -jnp.inf)
-        terms = jnp.where(jnp.abs(u) < 1e-20, centred, -jnp.expm1(u) / self.rate)
+        terms = jnp.where(jnp.abs(u) < 1e-20, centred, divide(-expm1(u), self.rate))
         drift = self.tile.mean(self.tile.if_present(terms, 0))
         return centred - lax.stop_gradient(jnp.where(moves & jnp.isfinite(drift), drift, 0))
 
@@ -119,25 +120,25 @@ class Gibbs:
         near_c, near_u = jnp.where(small, centred, 0), jnp.where(small, u, 0)
         series = psi(near_u)
         far = ~small & moves & (self.finite | tile.if_present(jnp.ones_like(small), False))
-        temperature = 1 / jnp.where(self.rate > 0, self.rate, 1)
-        prior = tile.weighted(jnp.ones_like(u)) / tile.total
+        temperature = divide(1, jnp.where(self.rate > 0, self.rate, 1))
+        prior = divide(tile.weighted(jnp.ones_like(u)), tile.total)
 
-        log_density = self.exponent - jnp.log(self.result.partition / tile.total)  # log(p/w) = u
+        log_density = self.exponent - log(divide(self.result.partition, tile.total))  # log(p/w) = u
         far_u = jnp.where(far & (self.exponent > -jnp.inf), log_density, 0)
         far_sum = tile.layout.sum(jnp.where(far, self.result.weights * (far_u - 1) + prior, 0))
         by_inv_temp = -tile.layout.sum(prior * series * near_c * near_c)
         by_inv_temp -= far_sum * temperature * temperature
 
-        log_temperature = jnp.log(temperature)
+        log_temperature = log(temperature)
         highest = jnp.maximum(self.exponent, log_density + log_temperature)
         saturated = highest >= math.log(self.ceiling)
-        density = jnp.exp(jnp.where(saturated, 0, log_density + log_temperature))
-        by_weight = near_c * (jnp.exp(near_u) - near_u * series)
+        density = exp(jnp.where(saturated, 0, log_density + log_temperature))
+        by_weight = near_c * (exp(near_u) - near_u * series)
         by_weight += jnp.where(far, temperature - density, 0)
         by_weight = jnp.where(
             saturated & ~small & (moves | (self.excess < 0)), -self.ceiling, by_weight
         )
-        return saturate(by_inv_temp), by_weight / tile.total
+        return saturate(by_inv_temp), divide(by_weight, tile.total)
 
     def error_by_costs(self) -> Array:
         """∂(D − min ρ)/∂ρ: p, less each minimiser's share of the minimum."""
@@ -152,7 +153,7 @@ class Gibbs:
             return self.normalized_slopes()[0]
         moves = (self.rate > 0) & (self.result.error != jnp.inf)
         entropy = jnp.where(moves, self.result.error + self.expect(self.excess), 0)
-        return saturate(-entropy / jnp.where(moves, self.rate, 1))
+        return saturate(divide(-entropy, jnp.where(moves, self.rate, 1)))
 
 
 @functools.partial(jax.jit, static_argnames=("formula", "normalize"))
@@ -202,7 +203,7 @@ def _relax_jvp(
         )
         d_weights = jnp.where(scale == 0, 0, d_weights)
         slope = gibbs.normalized_slopes()[1] * scale
-        density = jnp.exp(gibbs.exponent) / result.partition * scale
+        density = divide(exp(gibbs.exponent), result.partition) * scale
         d_terms.append(gibbs.capped(density, gibbs.ceiling) * d_weights)
         d_value.append(
             tile.layout.sum(candidates.signed(gibbs.capped(slope, gibbs.ceiling)) * d_weights)
@@ -289,7 +290,7 @@ def tie_shares(
 ) -> tuple[Array, Array]:
     """Each candidate's share of the derivative of the excess `level`, and whether it has it all."""
     mass, (total, number) = _tied_mass(tile, level), totals or _tie_totals(tile, level)
-    return mass / jnp.where(total > 0, total, 1), (mass > 0) & (number == 1)
+    return divide(mass, jnp.where(total > 0, total, 1)), (mass > 0) & (number == 1)
 
 
 def psi(u: Array) -> Array:

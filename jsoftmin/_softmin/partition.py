@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide, exp, log, log1p, over_inv_temp
 from jsoftmin._backend.layout import Layout
-from jsoftmin._base.arrays import over_inv_temp
 from jsoftmin._softmin.candidates import Candidates, Tile
 
 # log(Z) is good to about eps/|log Z|, so it needs help only this close to Z = 1. With a prior,
@@ -37,9 +37,9 @@ class Relaxation(NamedTuple):
 
     def divided(self) -> "Relaxation":
         """Divides the weights by their sum. Outside the kernel, that fuses with their use."""
-        return (
-            self if self.weights is None else self._replace(weights=self.weights / self.partition)
-        )
+        if self.weights is None:
+            return self
+        return self._replace(weights=divide(self.weights, self.partition))
 
 
 def relax_tile(
@@ -62,8 +62,8 @@ def relax_tile(
         if normalize and _is_short(tile):
             log_ratio = _log_ratio_near_one(tile, exponent, normalize)
             return _finish(tile, inv_temp, log_ratio, _underflow(tile), normalize)
-        partition = _partition(tile, jnp.exp(exponent))
-    log_ratio = jnp.log(tile.total / partition if normalize else partition)
+        partition = _partition(tile, exp(exponent))
+    log_ratio = log(divide(tile.total, partition) if normalize else partition)
     least = _NEAR_ONE if tile.candidates.weights is None else 2 * _NEAR_ONE
     result = _finish(tile, inv_temp, log_ratio, least, normalize)
     if not with_weights:
@@ -84,9 +84,10 @@ def uniform_weights(tile: Tile, inv_temp: Array) -> Array:
     """The Gibbs weights without a prior or mask. With no select, they fuse into one pass."""
 
     def kernel(layout: Layout, candidates: Candidates, inv_temp: Array) -> Array:
-        terms = jnp.exp(_exponent(Tile(candidates, layout), inv_temp))
+        terms = exp(_exponent(Tile(candidates, layout), inv_temp))
         # An empty row must not divide by 0. Every other sum is at least 1, and is left as it is.
-        return terms / (jnp.sum(terms, layout.axis, keepdims=True) + jnp.finfo(terms.dtype).tiny)
+        total = jnp.sum(terms, layout.axis, keepdims=True) + jnp.finfo(terms.dtype).tiny
+        return divide(terms, total)
 
     inv_temp = jnp.where(inv_temp >= 0, _flushed(inv_temp), jnp.nan)
     return tile.layout.with_infinite_differences(kernel, tile.candidates, inv_temp)
@@ -97,7 +98,7 @@ def _weighted_terms(
 ) -> tuple[Array, Array]:
     """Σ mass·exp(−λδ), and its terms."""
     tile = Tile(candidates, layout, best)
-    terms = jnp.exp(_exponent(tile, inv_temp))
+    terms = exp(_exponent(tile, inv_temp))
     return _partition(tile, terms), terms if candidates.weights is None else tile.weighted(terms)
 
 
@@ -128,11 +129,11 @@ def _finish(
         return Relaxation(value, error, jnp.broadcast_to(tile.best, error.shape))
 
     def plain(tile: Tile, inv_temp: Array, log_ratio: Array, _: Array) -> Relaxation:
-        return with_error(tile, log_ratio / inv_temp)
+        return with_error(tile, divide(log_ratio, inv_temp))
 
     def careful(tile: Tile, inv_temp: Array, log_ratio: Array, is_ordinary: Array) -> Relaxation:
         error, invalid = _special_error(tile, inv_temp, normalize)
-        error = jnp.where(is_ordinary, log_ratio / inv_temp, error)
+        error = jnp.where(is_ordinary, divide(log_ratio, inv_temp), error)
         result = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), with_error(tile, error))
         if not tile.candidates.allows_overflow:
             return result
@@ -150,7 +151,7 @@ def _overflowed(tile: Tile, inv_temp: Array, log_ratio: Array, normalize: bool) 
         costs = tile.candidates.costs
         is_tied = (costs == tile.best).astype(tile.dtype)
         ties = tile.sum(jnp.where(jnp.isnan(costs), jnp.nan, is_tied))
-        return jnp.log(tile.total / ties if normalize else ties)
+        return log(divide(tile.total, ties) if normalize else ties)
 
     # A careful first pass has found it already. A quick one has met inf − inf.
     nats = tile.layout.first_attempt(
@@ -175,16 +176,16 @@ def _special_error(tile: Tile, inv_temp: Array, normalize: bool) -> tuple[Array,
     else:
         limit = jnp.where(tile.only_if(at_zero, _has_several_finite), jnp.inf, 0)
         use_limit = at_zero
-    error = jnp.where(is_zero, 0, jnp.where(use_limit, limit, log_ratio / rate))
+    error = jnp.where(is_zero, 0, jnp.where(use_limit, limit, divide(log_ratio, rate)))
     return error, tile.is_invalid(log_ratio) | ~(inv_temp >= 0)
 
 
 def _log_ratio_near_one(tile: Tile, exponent: Array, normalize: bool) -> Array:
     """λ·error, from a sum that leaves out the 1."""
     if normalize:
-        return -jnp.log1p(jnp.maximum(tile.mean(tile.layout.expm1(exponent)), -1))
+        return -log1p(jnp.maximum(tile.mean(tile.layout.expm1(exponent)), -1))
     # A sum this near 1 has a single minimiser, whose term the sign removes.
-    return jnp.log1p(tile.layout.dot(jnp.sign(tile.gap), jnp.exp(exponent)))
+    return log1p(tile.layout.dot(jnp.sign(tile.gap), exp(exponent)))
 
 
 def _at_limit(inv_temp: Array) -> Array:

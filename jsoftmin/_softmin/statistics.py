@@ -6,7 +6,8 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jsoftmin._base.autodiff import divide, evaluated_by
+from jsoftmin._backend.elementary import divide, exp, log1p
+from jsoftmin._base.autodiff import evaluated_by
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import Gibbs, relax
 
@@ -14,7 +15,7 @@ from jsoftmin._softmin.gibbs import Gibbs, relax
 def regret(gibbs: Gibbs) -> Array:
     """G = Σ p·δ."""
     # Dividing last keeps the result exact at λ = 0 if the mean excess is a whole number.
-    total = gibbs.tile.sum(jnp.exp(gibbs.exponent) * gibbs.tile.if_present(gibbs.excess, 0))
+    total = gibbs.tile.sum(exp(gibbs.exponent) * gibbs.tile.if_present(gibbs.excess, 0))
     mean = divide(total, gibbs.result.partition)
     return jnp.where(total < jnp.inf, mean, gibbs.expect(gibbs.excess))
 
@@ -30,7 +31,7 @@ def divergence(gibbs: Gibbs) -> Array:
 def relative_sample_size(gibbs: Gibbs) -> Array:
     """1/Σ(p²/w), from the mean and variance of exp(−λδ), which have no p/w to overflow."""
     # A zero weight may lie far below the minimum.
-    terms = jnp.exp(jnp.minimum(gibbs.exponent, math.log(gibbs.ceiling) / 2))
+    terms = exp(jnp.minimum(gibbs.exponent, math.log(gibbs.ceiling) / 2))
     mean = gibbs.tile.mean(terms)
     scale = jnp.where(mean == 0, 1, mean)
     return divide(mean, scale + divide(gibbs.tile.mean((terms - mean) ** 2), scale))
@@ -42,7 +43,7 @@ def entropy(gibbs: Gibbs) -> Array:
     # The logarithm of a weight near 1 is lost to rounding, so take it from the sum of the others.
     dominant = p > 0.75
     others = row_sum(jnp.where(dominant, 0, p))
-    log_p = jnp.where(dominant, jnp.log1p(-jnp.where(others < 0.5, others, 0)), log_p)
+    log_p = jnp.where(dominant, log1p(-jnp.where(others < 0.5, others, 0)), log_p)
     return row_sum(p * jnp.where(log_p == -jnp.inf, 0, -log_p))
 
 

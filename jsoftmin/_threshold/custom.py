@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import divide, log
 from jsoftmin._backend.rounding import rounded
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
@@ -142,12 +143,12 @@ def _search(error: Callable[[Array], Array], tol: Array, low: Array, high: Array
 
     def probe(x: Array) -> tuple[Array, Array]:
         inside = jnp.clip(x, low, high)
-        used = error(inside) / target
+        used = divide(error(inside), target)
         # The function may be noisy or kinked. With only the sign of the residual, the solver cannot
         # extrapolate, and so stops only at a λ that it has evaluated. NaN counts as too large.
         side = jnp.where(jnp.abs(1 - used) <= noise(tol.dtype), 0, jnp.where(used < 1, 1, -1))
         side = jnp.where(x == inside, side, jnp.where(x > high, 1, -1))
-        return side.astype(tol.dtype), jnp.log(x / inside) - jnp.log(used)
+        return side.astype(tol.dtype), log(x / inside) - log(used)
 
     known = jnp.where(at_high >= target, high, -1)
     known = jnp.where(at_low <= tol, jnp.where(low == 0, 0, known), known)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsoftmin._backend.elementary import divide
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._criteria import get_criterion
@@ -80,5 +81,5 @@ def certain_inv_temp(given: Arguments, tol: Array) -> Array:
     worst = worst_case_inv_temp(tile, tol)
     if weights is not None:  # A weight too small to count here may count once others are masked.
         dropped = jnp.any((weights > 0) & (tile.mass == 0))
-        worst = jnp.where(dropped, -math.log(jnp.finfo(dtype).tiny) / tol, worst)
+        worst = jnp.where(dropped, divide(-math.log(jnp.finfo(dtype).tiny), tol), worst)
     return jnp.where(tol > 0, worst.reshape(()), jnp.nan)

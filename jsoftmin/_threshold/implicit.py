@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import divide
 from jsoftmin._base.autodiff import is_moving, keep_rule, partial_jvp, saturate
 
 Function: TypeAlias = Callable[[Any, Array], Array]
@@ -40,4 +41,4 @@ def _as_root_jvp(
     _, d_value = partial_jvp(lambda x: function(x, at), (operands,), (d_operands,))
     flat |= (slope == 0) & (step < 2.0**-100)  # The true root is too small for the type to hold.
     d_gap = (d_tol if is_moving(d_tol) else 0) - d_value
-    return root, d_gap * jnp.where(flat, 0, saturate(step / jnp.where(flat, 1, slope)))
+    return root, d_gap * jnp.where(flat, 0, saturate(divide(step, jnp.where(flat, 1, slope))))

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import exp
 from jsoftmin._backend.layout import Layout
 from jsoftmin._base.margins import snap
 from jsoftmin._criteria.criterion import Search
@@ -38,7 +39,7 @@ def _secant(search: Search, start: Array, wanted: Array, layout: Layout) -> tupl
         settled = (jnp.abs(residual) <= limit) | (last_step == 0)
         span = jnp.abs(step) + jnp.abs(last_step) + jnp.abs(last_height)
         finished = settled | (jnp.abs(residual) * span <= limit)
-        x *= jnp.exp(jnp.where(settled, 0, step))
+        x *= exp(jnp.where(settled, 0, step))
         return count + 1, x, jnp.where(finished, 0, jnp.where(jnp.isnan(step), 1, step)), height
 
     def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:

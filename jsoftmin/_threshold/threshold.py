@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._backend.elementary import divide
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._criteria.criterion import Criterion
@@ -71,7 +72,7 @@ def solve_tile(criterion: Criterion, tile: Tile, tol: Array) -> Array:
     # With no spread, a criterion is either 0 at every λ or 0 only at λ = inf.
     root = solve(criterion.search(tile, jnp.where(tol > 0, tol, 1)), tile.layout)
     root = jnp.where((tol == 0) & (root > 0), jnp.inf, root)
-    return jnp.where(jnp.isnan(tol), jnp.nan, 1 / root if criterion.limits_above else root)
+    return jnp.where(jnp.isnan(tol), jnp.nan, divide(1, root) if criterion.limits_above else root)
 
 
 def solve_batch(criterion: Criterion, candidates: Candidates, tol: Array) -> Array:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import over_inv_temp
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import along_axis, over_inv_temp, with_rank
+from jsoftmin._base.arrays import along_axis, with_rank
 from jsoftmin._base.checks import MAX_COUNT, Values
 from jsoftmin._base.margins import noise
 from jsoftmin._base.sums import Sum, prefixes, total

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsoftmin._backend.elementary import exp, log, log1p
 from jsoftmin._base import checks
 from jsoftmin._base.checks import MAX_COUNT, Values
 from jsoftmin._softmin.arguments import Arguments
@@ -267,7 +268,9 @@ class _LogisticLoss(_InRange, PredictionRule):
         return "0 or 1"
 
     def _expert_losses(self, inputs: Array, outcomes: Any) -> Array:
-        return jax.nn.softplus(jnp.where(outcomes.astype(bool), -inputs, inputs))
+        against = jnp.where(outcomes.astype(bool), -inputs, inputs)
+        is_wrong = against > 0  # This is softplus. JAX's own is inaccurate on a TPU.
+        return jnp.where(is_wrong, against, 0) + log1p(exp(jnp.where(is_wrong, -against, against)))
 
 
 @jax.tree_util.register_dataclass
@@ -296,7 +299,7 @@ class _LogLoss(PredictionRule):
 
     def _expert_losses(self, inputs: Array, outcomes: Any) -> Array:
         chance = jnp.take_along_axis(inputs, outcomes.astype(jnp.int32)[None], 0)[0]
-        return jnp.where(chance > 0, -jnp.log(jnp.where(chance > 0, chance, 1)), jnp.inf)
+        return jnp.where(chance > 0, -log(jnp.where(chance > 0, chance, 1)), jnp.inf)
 
     def _own_loss(self, standing: Standing, losses: Array, prediction: Any, outcomes: Any) -> Array:
         return standing.mix_loss(losses, jnp.ones_like(standing.inv_temp))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import divide, log
 from jsoftmin._base.arrays import with_rank
 from jsoftmin._base.sums import Sum
 from jsoftmin._softmin.candidates import Candidates, Tile
@@ -50,7 +51,7 @@ class Standing:
     def log_inverse_prior(self) -> Array:
         """log(1/π), which is +inf for an absent expert."""
         mass = self.tile.weighted(jnp.ones_like(self.candidates.costs))
-        nats = jnp.log(self.tile.total / self.tile.if_present(mass, 1))
+        nats = log(divide(self.tile.total, self.tile.if_present(mass, 1)))
         return self.tile.if_present(nats, jnp.inf)
 
     def softmin(self) -> tuple[Array, Array]:
@@ -72,7 +73,7 @@ class Standing:
         raised = self.tile.if_present((self.weights < floor) & gibbs.finite & (rate > 0), False)
         log_weights = gibbs.log_weights()
         soft = raised & (log_weights > -jnp.inf)
-        shift = jnp.where(soft, math.log(floor) - log_weights, 0) / jnp.where(soft, rate, 1)
+        shift = divide(jnp.where(soft, math.log(floor) - log_weights, 0), jnp.where(soft, rate, 1))
         shift = jnp.where(raised & ~soft, gibbs.excess, shift)
         shifted = dataclasses.replace(
             self.candidates,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import logit
 
+from jsoftmin._backend.elementary import exp, log, log1p
 from jsoftmin._base.arrays import is_positive_and_finite
 from jsoftmin._calibrate.mean import mean_value, solve_mean
 from jsoftmin._criteria.entropy import ENTROPY
@@ -40,7 +41,7 @@ def anneal(settings: Settings, state: State, excess: Array, typical: Array) -> S
     """Moves λ towards the one that meets the schedule on this matrix of excess costs."""
     step = state.step.astype(jnp.float32)
     length = jnp.asarray(settings.anneal_steps, jnp.float32)
-    progress = jnp.minimum(jnp.log1p(step / _EARLY_STEPS) / jnp.log1p(length / _EARLY_STEPS), 1)
+    progress = jnp.minimum(log1p(step / _EARLY_STEPS) / log1p(length / _EARLY_STEPS), 1)
     is_settled = (progress > _SETTLING_PROGRESS) & (settings.output != "value")
     if settings.output == "value":
         share = jax.nn.sigmoid(_FIRST_LOG_ODDS + (_LAST_LOG_ODDS - _FIRST_LOG_ODDS) * progress)
@@ -53,10 +54,10 @@ def anneal(settings: Settings, state: State, excess: Array, typical: Array) -> S
     # A moving average of log λ, in which the past weighs as much as a window of instances.
     past = jnp.where(has_past, state.inv_temp, wanted)
     memory = jnp.minimum(settings.window / (settings.window + n), step / (step + 1))
-    lag = jnp.clip(memory * jnp.log(past / wanted), -_LONGEST_LAG, _LONGEST_LAG)
+    lag = jnp.clip(memory * log(past / wanted), -_LONGEST_LAG, _LONGEST_LAG)
     # Once settled, λ cannot rise again, so one odd batch must not lower it far.
     settled = past * jnp.clip(wanted / past, 1 / _SETTLED_FALL, 1) ** (1 - memory)
-    found = jnp.where(is_settled, settled, wanted * jnp.exp(lag))
+    found = jnp.where(is_settled, settled, wanted * exp(lag))
 
     moved = state._replace(
         status=jnp.full_like(state.status, RUNNING), inv_temp=found, step=state.step + 1
@@ -71,7 +72,7 @@ def _at_share(excess: Array, share: Array, guess: Array) -> tuple[Array, Array]:
     ties, finite = (jnp.sum(x, -1, excess.dtype) for x in (excess == 0, excess < jnp.inf))
     has_range = finite > ties
     sample = Sample(Pool(), has_range)
-    least, most = sample.mean(jnp.log(ties)), sample.mean(jnp.log(finite))
+    least, most = sample.mean(log(ties)), sample.mean(log(finite))
     given = Arguments(jnp.where(has_range[:, None], excess, jnp.inf), None, None, 1, False)
     share, guess = share.astype(excess.dtype), guess.astype(excess.dtype)
 
@@ -80,7 +81,7 @@ def _at_share(excess: Array, share: Array, guess: Array) -> tuple[Array, Array]:
     goal = Goal(least + share * (most - least), None, ENTROPY)
     root = lax.cond(
         (guess > 0) & (jnp.abs(miss) < _NEAR),
-        lambda: guess * jnp.exp(miss / _SLOPE),
+        lambda: guess * exp(miss / _SLOPE),
         lambda: solve_mean(given, goal, Pool()),
     )
     return root.astype(jnp.float32), sample.size.astype(jnp.float32)

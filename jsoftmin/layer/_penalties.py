@@ -5,9 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import ratio
 from jsoftmin._backend.mesh import count
 from jsoftmin._backend.selection import kth_smallest
-from jsoftmin._base.arrays import is_positive_and_finite, ratio
+from jsoftmin._base.arrays import is_positive_and_finite
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._threshold.goal import Goal
 from jsoftmin._threshold.threshold import solve_batch

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.elementary import exp, log
 from jsoftmin._backend.rounding import rounded
 from jsoftmin._base import checks
 from jsoftmin.layer._settings import Settings
@@ -69,7 +70,7 @@ def init_log_inv_temp(settings: Settings) -> Array | None:
     """The first value of the parameter of a learned temperature; None for any other."""
     if settings.temperature != "learned":
         return None
-    return jnp.log(jnp.asarray(settings.inv_temp, jnp.float32))
+    return log(jnp.asarray(settings.inv_temp, jnp.float32))
 
 
 def kind(settings: Settings, state: State) -> Any:
@@ -104,7 +105,7 @@ def inv_temp(settings: Settings, state: State, log_inv_temp: ArrayLike | None = 
     found = lax.stop_gradient(state.inv_temp)
     if log_inv_temp is None:
         return jnp.where(state.status == UNCALIBRATED, jnp.nan, found)
-    learned = jnp.exp(log_inv_temp)
+    learned = exp(log_inv_temp)
     is_unsafe = learned > found if settings.limited.limits_above else learned < found
     return jnp.where((state.status >= CALIBRATED) & is_unsafe, found, learned)
 

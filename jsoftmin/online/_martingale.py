@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.elementary import divide, log, log1p
 from jsoftmin._backend.mesh import gathered
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
@@ -189,7 +190,7 @@ def _rank(
     low = jnp.max(jnp.where((slots < n) & ~larger, state.ranks, 0))
     high = jnp.min(jnp.where((slots < n) & larger, state.ranks, n + 1))
     beyond, within = jnp.stack([low, n + 1 - high]).astype(dtype), (high - low).astype(dtype)
-    p_values = (beyond + within * jnp.stack([uniform, 1 - uniform])) / (n + 1).astype(dtype)
+    p_values = divide(beyond + within * jnp.stack([uniform, 1 - uniform]), (n + 1).astype(dtype))
     return p_values, state._replace(
         landmarks=jnp.where(slots == n, score, state.landmarks),
         tiebreaks=jnp.where(slots == n, tiebreak, state.tiebreaks),
@@ -203,13 +204,13 @@ def _bet(state: MartingaleState, p_values: Array, log_limit: Array) -> Martingal
     """Stakes the newest instance's share of the capital, and settles every bet."""
     dtype = p_values.dtype
     earlier = state.num_epochs.astype(dtype) * _EPOCH + (state.num_instances - 1).astype(dtype)
-    before, growth = 1 + jnp.log1p(earlier / _PATIENCE), jnp.log1p(1 / (earlier + _PATIENCE))
+    before, growth = 1 + log1p(earlier / _PATIENCE), log1p(1 / (earlier + _PATIENCE))
     after = before + growth
     stake = growth / (before * after * state.log_stakes.size)  # 1/before − 1/after would cancel.
     powers = np.array([_POWERS], dtype)
-    payoff = np.log(powers) + (powers - 1) * jnp.log(p_values)[:, None]
-    log_stakes = jnp.logaddexp(state.log_stakes, jnp.log(stake)) + payoff
-    log_martingale = jnp.logaddexp(jax.nn.logsumexp(log_stakes), -jnp.log(after))
+    payoff = np.log(powers) + (powers - 1) * log(p_values)[:, None]
+    log_stakes = jnp.logaddexp(state.log_stakes, log(stake)) + payoff
+    log_martingale = jnp.logaddexp(jax.nn.logsumexp(log_stakes), -log(after))
     alarm = state.alarm | (log_martingale >= log_limit)
     return state._replace(alarm=alarm, log_martingale=log_martingale, log_stakes=log_stakes)
 
@@ -219,7 +220,7 @@ def _update(
     false_alarm: Array, batch: Scores, state: MartingaleState
 ) -> tuple[Array, MartingaleState]:
     dtype, size = state.landmarks.dtype, batch.values.size
-    log_limit = -jnp.log(false_alarm).astype(dtype)
+    log_limit = -log(false_alarm).astype(dtype)
     key = jax.random.wrap_key_data(state.seed, impl=_GENERATOR)
     bits = jax.random.bits(key, (4 * size + 2,), jnp.uint32)
     order, tiebreaks, *draws = bits[2:].reshape(4, size)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.elementary import divide, exp, log
 from jsoftmin._backend.mesh import AxisName, axis_names
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import is_positive_and_finite, with_rank
@@ -57,7 +58,7 @@ class TrackerState(NamedTuple):
     def coverage(self) -> Array:
         """The mean coverage of the steps so far; NaN before the first."""
         covered = jnp.asarray(self.covered)
-        return covered / jnp.asarray(self.num_steps, covered.dtype)
+        return divide(covered, jnp.asarray(self.num_steps, covered.dtype))
 
 
 jax.export.register_namedtuple_serialization(
@@ -151,7 +152,7 @@ class Tracker:
         checks.require_if_concrete("num_steps", steps, lambda x: x >= 0, "at least 0")
         steps = checks.as_floats("num_steps", steps)
         rate = jnp.asarray(self.step_size, steps.dtype)
-        return jnp.where(steps >= 0, (1 + rate) / (rate * steps), jnp.nan)
+        return jnp.where(steps >= 0, divide(1 + rate, rate * steps), jnp.nan)
 
 
 @checks.refuses(
@@ -263,11 +264,11 @@ def _update_scale(
 ) -> Array:
     """Moves the scale towards the geometric mean of the finite, positive thresholds."""
     sample = Sample(pool, counted & is_positive_and_finite(thresholds))
-    target = sample.mean(jnp.log(jnp.where(sample.counted, thresholds, 1)))
+    target = sample.mean(log(jnp.where(sample.counted, thresholds, 1)))
     moved = jnp.where(
-        is_positive_and_finite(scale), (1 - rate) * jnp.log(scale) + rate * target, target
+        is_positive_and_finite(scale), (1 - rate) * log(scale) + rate * target, target
     )
-    return jnp.where(sample.total(sample.align(sample.weight)) > 0, jnp.exp(moved), scale)
+    return jnp.where(sample.total(sample.align(sample.weight)) > 0, exp(moved), scale)
 
 
 @jax.jit

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import divide
 from jsoftmin._base.checks import Values, require_if_concrete
 from jsoftmin._base.margins import noise
 from jsoftmin._softmin.candidates import Candidates, Tile
@@ -85,8 +86,8 @@ def _certify(mdp: MDP, values: Array, policy: Array) -> Certificate:
     followed = relax(dataclasses.replace(high, weights=policy), jnp.zeros_like(values[:, None]))
 
     survival = mdp.discount * mdp.transitions.sum(-1)
-    longest = 1 / jnp.maximum(1 - (survival * (1 + rounding)).max(), 0)
-    shortest = 1 / (1 - jnp.where(jnp.isfinite(advantage), survival * (1 - rounding), 1).min())
+    longest = divide(1, jnp.maximum(1 - (survival * (1 + rounding)).max(), 0))
+    shortest = divide(1, 1 - jnp.where(jnp.isfinite(advantage), survival * (1 - rounding), 1).min())
 
     def lifetime(per_step: Array) -> Array:
         """The most that any policy can gather of a cost for each state."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsoftmin._backend.elementary import divide
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
@@ -189,7 +190,8 @@ def _assemble(
     is_valid = jnp.stack([valid.all() for _, valid in findings]).all()
     mdp = MDP(
         costs,
-        transitions / jnp.maximum(total, 1)[..., None],  # A row rounded past 1 might not contract.
+        # A row rounded past 1 might not contract.
+        divide(transitions, jnp.maximum(total, 1)[..., None]),
         discount * jnp.where(is_valid, 1, jnp.nan),
         None if next_states is None else jnp.where(in_range, index, 0),
         actions.weights,
