@@ -1,6 +1,6 @@
 """The rules that the paper compares for choosing one inverse temperature (section 6.2).
 
-Every function takes `axis`, `weights`, `where` and `maximize` as `jsoftmin.softmin` does. As in
+Every function takes `axis`, a prior, `where` and `maximize` as `jsoftmin.softmin` does. As in
 `jsoftmin.calibrate`, all other axes are pooled, instances with no finite candidate are left out,
 and a NaN or −inf cost raises `ValueError`, or gives NaN under jit.
 
@@ -22,7 +22,7 @@ from jax.typing import ArrayLike
 
 from jsoftmin._backend.mesh import count
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.certified_tol import certify
 from jsoftmin._calibrate.conclude import conclude
 from jsoftmin._calibrate.mean import mean_value, solve_mean
@@ -34,6 +34,7 @@ from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import relax
+from jsoftmin._softmin.prior import GivenPrior, one_prior
 from jsoftmin._threshold.goal import Goal, certain_inv_temp
 
 __all__ = ["calibration_curve", "global_fixed", "grid_conformal", "mean_risk", "worst_case"]
@@ -43,8 +44,9 @@ def worst_case(
     costs: Values,
     tol: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> Array:
@@ -58,7 +60,7 @@ def worst_case(
       >>> print(f"{baselines.worst_case([[0.0, 0.1], [0.0, 1.0]], 0.1):.3f}")
       6.932
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_arguments(costs, axis, one_prior(weights, log_weights), where, maximize)
     return _worst_case(given, given.check_tol(tol))
 
 
@@ -67,8 +69,9 @@ def mean_risk(
     tol: Values,
     *,
     grid: Values | None = None,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> Array:
@@ -84,7 +87,7 @@ def mean_risk(
       >>> print(baselines.mean_risk([[0.0, 0.1], [0.0, 1.0]], 0.1, grid=range(10)))
       5.0
     """
-    given = _check_sample(costs, axis, weights, where, maximize)
+    given = _check_sample(costs, axis, one_prior(weights, log_weights), where, maximize)
     points = None if grid is None else _check_grid(given, "grid", grid)
     return or_raise(given, _mean_risk(given, given.check_tol(tol), points))
 
@@ -97,8 +100,9 @@ def global_fixed(
     groups: Values,
     num_groups: int,
     grid: Values | None = None,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> Array:
@@ -114,6 +118,7 @@ def global_fixed(
       grid: If given, each group's λ is that of `grid_conformal`. Their mean may lie off the grid.
       axis: As in `softmin`.
       weights: As in `softmin`.
+      log_weights: As in `softmin`.
       where: As in `softmin`.
       maximize: As in `softmin`.
 
@@ -123,7 +128,7 @@ def global_fixed(
       >>> print(f"{baselines.global_fixed(costs, 0.1, 0.5, groups=groups, num_groups=2):.3f}")
       3.461
     """
-    given = _check_sample(costs, axis, weights, where, maximize)
+    given = _check_sample(costs, axis, one_prior(weights, log_weights), where, maximize)
     check_alpha(alpha)
     rule = check_rule(given.batch_shape, alpha, groups=groups, num_groups=num_groups)
     points = None if grid is None else _check_grid(given, "grid", grid)
@@ -136,8 +141,9 @@ def grid_conformal(
     alpha: ArrayLike | Fraction = 0.1,
     *,
     grid: Values,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> Array:
@@ -152,7 +158,7 @@ def grid_conformal(
       >>> print(baselines.grid_conformal(costs, 0.1, grid=range(10)))
       6.0
     """
-    given = _check_sample(costs, axis, weights, where, maximize)
+    given = _check_sample(costs, axis, one_prior(weights, log_weights), where, maximize)
     points = _check_grid(given, "grid", grid)
     return or_raise(
         given, _grid_conformal(given, given.check_tol(tol), Level(check_alpha(alpha), None), points)
@@ -164,8 +170,9 @@ def calibration_curve(
     inv_temps: Values,
     alpha: ArrayLike | Fraction = 0.1,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> Array:
@@ -180,13 +187,13 @@ def calibration_curve(
       >>> print(*(f"{q:.3f}" for q in baselines.calibration_curve(costs, [0.0, 5.74, 100.0])))
       0.180 0.100 0.007
     """
-    given = _check_sample(costs, axis, weights, where, maximize)
+    given = _check_sample(costs, axis, one_prior(weights, log_weights), where, maximize)
     points = _check_grid(given, "inv_temps", inv_temps)
     return or_raise(given, _calibration_curve(given, points, Level(check_alpha(alpha), None)))
 
 
 def _check_sample(
-    costs: Values, axis: int, weights: Values | None, where: Values | None, maximize: bool
+    costs: Values, axis: Axis, weights: GivenPrior, where: Values | None, maximize: bool
 ) -> Arguments:
     given = check_arguments(costs, axis, weights, where, maximize)
     check_count(math.prod(given.batch_shape))

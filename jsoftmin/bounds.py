@@ -3,12 +3,13 @@
 The paper states them for a uniform prior. These hold for any prior w: a count over N becomes a
 prior mass. W₀ is the mass of the minimisers, Δ the smallest positive excess and W₁ its mass.
 
-Every function takes `axis`, `weights`, `where` and `maximize` as `jsoftmin.softmin` does, and
+Every function takes `axis`, a prior, `where` and `maximize` as `jsoftmin.softmin` does, and
 gives one result an instance: 0 for an empty one and NaN for a bad one. Bounds are rounded outward
 by a relative 4e-6 (7e-15 in float64), so they also bracket `relaxation_error` as computed.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
@@ -30,6 +31,7 @@ from jsoftmin._softmin.landscape import (
     describe,
     survey,
 )
+from jsoftmin._softmin.prior import LogWeights
 
 __all__ = [
     "Interval",
@@ -226,14 +228,9 @@ def _worst_case_inv_temp(landscape: Landscape, tol: Array) -> Array:
 
 def _near_optimal_inv_temp(landscape: Landscape, tol: Array, epsilon: Array) -> Array:
     room = jnp.where(tol == jnp.inf, tol, tighten(tol) - epsilon)
-    nats = _log_inverse_mass(landscape, landscape.within(epsilon))
+    nats = landscape.tile.log_inverse_share(landscape.within(epsilon))
     value = jnp.where(room > 0, divide(nats, jnp.where(room > 0, room, 1)), jnp.inf)
     return _finish(landscape, value, (tol > 0) & (epsilon >= 0))
-
-
-def _log_inverse_mass(landscape: Landscape, chosen: Array) -> Array:
-    """log(1/M) for the mass M of the chosen. The rest is summed too, since 1 − M would cancel."""
-    return log1p(ratio(landscape.mass(~chosen), landscape.mass(chosen)))
 
 
 def _lumped_error(landscape: Landscape, *lumps: tuple[Array | float, Array]) -> Array:
@@ -241,9 +238,13 @@ def _lumped_error(landscape: Landscape, *lumps: tuple[Array | float, Array]) -> 
 
     E rises with every excess, so raising them gives an upper bound and lowering them a lower one.
     """
-    masses = [landscape.mass(chosen) for _, chosen in lumps]
+    tile = landscape.tile
+    masses = [(tile.log_mass_of if tile.in_logs else landscape.mass)(chosen) for _, chosen in lumps]
     levels = [level + jnp.zeros_like(masses[0]) for level, _ in lumps]
-    lumped = Candidates(jnp.concatenate(levels, -1), jnp.concatenate(masses, -1), None, False)
+    prior = jnp.concatenate(masses, -1)
+    lumped = Candidates(
+        jnp.concatenate(levels, -1), LogWeights(prior) if tile.in_logs else prior, None, False
+    )
     return relax(lumped, landscape.inv_temp).error
 
 
@@ -252,7 +253,7 @@ def _worst_case(landscape: Landscape) -> Array:
 
 
 def _near_optimal(landscape: Landscape, epsilon: Array) -> Array:
-    nats = _log_inverse_mass(landscape, landscape.within(epsilon))
+    nats = landscape.tile.log_inverse_share(landscape.within(epsilon))
     return epsilon + over_inv_temp(nats, landscape.inv_temp)
 
 
@@ -263,20 +264,22 @@ def _near_optimal_lower(landscape: Landscape, epsilon: Array) -> Array:
 
 def _best_epsilon(landscape: Landscape) -> Array:
     """The bound rises with ε between two excess costs, so only those need trying."""
+    tile = landscape.tile
     excess, mass, inv_temp = lax.stop_gradient(
-        (landscape.excess, landscape.tile.mass, landscape.inv_temp)
+        (landscape.excess, tile.log_mass if tile.in_logs else tile.mass, landscape.inv_temp)
     )
     last = excess.ndim - 1
     if mass is None:  # XLA would take seconds to fold a cumulative sum of ones.
         levels = lax.sort(excess, is_stable=False)
         within = lax.broadcasted_iota(excess.dtype, excess.shape, last) + 1
-        beyond = landscape.tile.total - within
+        nats = log1p(ratio(tile.total - within, within))
     else:
         levels, mass = lax.sort((excess, mass + jnp.zeros_like(excess)), is_stable=False)
-        following = jnp.concatenate([mass[..., 1:], jnp.zeros_like(mass[..., :1])], last)
-        within, beyond = lax.cumsum(mass, last), lax.cumsum(following, last, reverse=True)
-    nats = log1p(ratio(beyond, within))
-    bound, layout = levels + over_inv_temp(nats, inv_temp), landscape.tile.layout
+        cumulate, none = (lax.cumlogsumexp, -jnp.inf) if tile.in_logs else (lax.cumsum, 0)
+        following = jnp.concatenate([mass[..., 1:], jnp.full_like(mass[..., :1], none)], last)
+        within, beyond = cumulate(mass, last), cumulate(following, last, reverse=True)
+        nats = jax.nn.softplus(beyond - within) if tile.in_logs else log1p(ratio(beyond, within))
+    bound, layout = levels + over_inv_temp(nats, inv_temp), tile.layout
     return landscape.excess_at(layout.min(jnp.where(bound == layout.min(bound), levels, jnp.inf)))
 
 
@@ -303,6 +306,11 @@ def _cost_range(landscape: Landscape) -> Array:
 def _asymptote_remainder(landscape: Landscape) -> Array:
     best = landscape.within(0)
     gap = landscape.next_level
-    decay = exp(-landscape.rate * jnp.where(gap == jnp.inf, 0, gap))
-    odds = ratio(landscape.mass(~best), landscape.mass(best))
-    return over_inv_temp(jnp.where(gap == jnp.inf, 0, odds * decay), landscape.inv_temp)
+    exponent, tile = -landscape.rate * jnp.where(gap == jnp.inf, 0, gap), landscape.tile
+    if tile.in_logs:  # The odds alone may overflow.
+        exponent += tile.log_mass_of(~best) - tile.log_mass_of(best)
+        fits = exponent < math.log(jnp.finfo(tile.dtype).max)
+        nats = jnp.where(fits, exp(jnp.where(fits, exponent, 0)), jnp.inf)
+    else:
+        nats = ratio(landscape.mass(~best), landscape.mass(best)) * exp(exponent)
+    return over_inv_temp(jnp.where(gap == jnp.inf, 0, nats), landscape.inv_temp)

@@ -1,6 +1,6 @@
 """Descriptors of a cost vector, and of its Gibbs distribution.
 
-Every function takes `axis`, `weights`, `where` and `maximize` as `jsoftmin.softmin` does, and
+Every function takes `axis`, a prior, `where` and `maximize` as `jsoftmin.softmin` does, and
 gives NaN for an instance with a NaN or −inf cost. None sorts a row. Result numbers are the paper's.
 """
 
@@ -19,8 +19,9 @@ from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._softmin import statistics
 from jsoftmin._softmin.arguments import Arguments
-from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.candidates import Tile
 from jsoftmin._softmin.landscape import Landscape, Options, check_options, describe, survey
+from jsoftmin._softmin.prior import Prior
 
 __all__ = [
     "cost_variance",
@@ -207,9 +208,9 @@ def log_odds(
 ) -> Array:
     """The pairwise odds of two candidates, log(pⱼ/pₖ) = log(wⱼ/wₖ) − λ(ρⱼ − ρₖ).
 
-    `first` is j and `second` is k: static indices along `axis`. The odds stay accurate where both
-    Gibbs weights underflow. They are infinite if one of the two is masked, of weight 0 or of
-    infinite cost, and NaN if both are.
+    `first` is j and `second` is k: static indices along `axis`, or flat ones in C order over
+    several axes. The odds stay accurate where both Gibbs weights underflow. They are infinite if
+    one of the two is masked, of weight 0 or of infinite cost, and NaN if both are.
 
     Examples:
       >>> from jsoftmin import geometry
@@ -244,7 +245,7 @@ def variational_objective(
     """
     given = check_options(costs, options, keep_level=True)
     try:
-        other = check_options(given.costs, options | {"weights": distribution})
+        other = check_options(given.costs, options | {"weights": distribution, "log_weights": None})
         other.check_has_candidates()
     except (TypeError, ValueError) as error:
         message = str(error).replace("weights are", "distribution is")
@@ -315,9 +316,12 @@ def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array
         return tuple(x[..., i : i + 1] for i in pair)
 
     cost_j, cost_k = both(candidates.signed(jnp.where(live, candidates.costs, 0)))
-    mass_j, mass_k = both(jnp.where(live, _normalized_prior(candidates), 1))
+    if landscape.tile.in_logs:
+        odds = jnp.subtract(*both(jnp.where(live, landscape.tile.log_weights, 0)))
+    else:
+        odds = log(divide(*both(jnp.where(live, _normalized_prior(landscape.tile), 1))))
     live_j, live_k = both(live)
-    odds = log(divide(mass_j, mass_k)) + landscape.rate * (cost_k - cost_j)
+    odds += landscape.rate * (cost_k - cost_j)
     certain = jnp.where(cost_j < cost_k, jnp.inf, -jnp.inf)
     odds = jnp.where((landscape.inv_temp == jnp.inf) & (cost_j != cost_k), certain, odds)
     odds = jnp.where(live_j & live_k, odds, jnp.where(live_j, jnp.inf, -jnp.inf))
@@ -325,22 +329,23 @@ def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array
 
 
 @jax.jit
-def _variational_objective(given: Arguments, inv_temp: Array, distribution: Array) -> Array:
-    other = dataclasses.replace(given, weights=distribution).candidates().weights
+def _variational_objective(given: Arguments, inv_temp: Array, distribution: Prior) -> Array:
+    other = dataclasses.replace(given, weights=distribution).prior()
     return survey(_objective, given, inv_temp, over_candidates=(other,)).astype(given.costs.dtype)
 
 
-def _objective(landscape: Landscape, distribution: Array) -> Array:
+def _objective(landscape: Landscape, distribution: Prior) -> Array:
     candidates, row_sum = landscape.candidates, landscape.tile.layout.sum
-    w = _normalized_prior(candidates)
-    q = _normalized_prior(dataclasses.replace(candidates, weights=distribution))
+    other = Tile(dataclasses.replace(candidates, weights=distribution))
+    q, w = _normalized_prior(other), _normalized_prior(landscape.tile)
+    log_w = landscape.tile.log_mass - log(landscape.tile.total)
     live = landscape.excess < jnp.inf
-    divergence = row_sum(_divergence_terms(jnp.where(live, q, 0), w))
+    divergence = row_sum(_divergence_terms(jnp.where(live, q, 0), w, log_w))
     # At λ = 0 only the prior is finite, and it must not be refused for its rounding.
     is_prior = (landscape.inv_temp == 0) & (divergence < (8 * np.finfo(w.dtype).eps) ** 2)
     penalty = over_inv_temp(jnp.where(is_prior, 0, divergence), landscape.inv_temp)
     mean = row_sum(q * jnp.where(live, candidates.costs, 0))
-    forbidden = (row_sum(jnp.where(live, 0, q)) > 0) | landscape.tile.is_empty()
+    forbidden = other.if_present(~live, False).any(-1, keepdims=True) | landscape.tile.is_empty()
     value = jnp.where(
         forbidden,
         candidates.signed(jnp.full_like(mean, jnp.inf)),
@@ -350,14 +355,13 @@ def _objective(landscape: Landscape, distribution: Array) -> Array:
     return jnp.where(valid, value, jnp.nan)
 
 
-def _normalized_prior(candidates: Candidates) -> Array:
-    tile = Tile(candidates)
-    return divide(tile.weighted(jnp.ones_like(candidates.costs)), tile.total)
+def _normalized_prior(tile: Tile) -> Array:
+    return divide(tile.weighted(jnp.ones_like(tile.candidates.costs)), tile.total)
 
 
-def _divergence_terms(q: Array, w: Array) -> Array:
+def _divergence_terms(q: Array, w: Array, log_w: Array) -> Array:
     """q·log(q/w) − q + w. These sum to the KL, and none is negative, so the sum cannot cancel."""
     safe_q, safe_w = jnp.where(q > 0, q, 1), jnp.where(q > 0, w, 1)
     close = jnp.abs(safe_q - safe_w) < safe_w / 2
-    near = log1p(divide(jnp.where(close, safe_q - safe_w, 0), safe_w))
-    return q * jnp.where(close, near, log(safe_q) - log(safe_w)) - (q - w)
+    near = log1p(divide(jnp.where(close, safe_q - safe_w, 0), jnp.where(close, safe_w, 1)))
+    return q * jnp.where(close, near, log(safe_q) - jnp.where(q > 0, log_w, 0)) - (q - w)

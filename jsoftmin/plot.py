@@ -1,7 +1,7 @@
 """Plots of a calibration. Each function draws on the Axes `ax`, or on a new one, and returns it.
 
-They need matplotlib, and cannot be traced. The arguments `axis`, `weights`, `where` and `maximize`
-are those of `jsoftmin.softmin`. Instances with no finite candidate are left out.
+They need matplotlib, and cannot be traced. They take `axis`, a prior, `where` and `maximize`
+as `jsoftmin.softmin` does. Instances with no finite candidate are left out.
 """
 
 import math

@@ -11,7 +11,7 @@ def with_rank(x: Array, rank: int) -> Array:
     return x[(None,) * (rank - x.ndim)]
 
 
-def along_axis(x: Any, axis: int, rank: int) -> Any:
+def along_axis(x: Any, axis: Any, rank: int) -> Any:
     """Lines a 1-D array up with `axis`."""
     return x.reshape(x.shape + (1,) * (rank - 1 - axis)) if x.ndim == 1 else x
 

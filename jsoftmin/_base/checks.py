@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 P = ParamSpec("P")
 T = TypeVar("T")
 Values: TypeAlias = ArrayLike | Sequence[Any]
+Axis: TypeAlias = int | tuple[int, ...]
 
 MAX_COUNT = 2**31 - 1  # The largest int32.
 INV_TEMP_RULE = "at least 0 (it is 1/temperature)"
@@ -173,6 +174,19 @@ def as_axis(name: str, axis: Any, shape: tuple[int, ...], of: str) -> int:
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{name}={axis} is not an axis of {of}, whose shape is {shape}.")
     return axis % len(shape)
+
+
+def as_axes(axis: Any, shape: tuple[int, ...]) -> Axis:
+    """The `axis` of costs of this shape, counted from 0. Only none or several are a tuple."""
+    axes = sorted(as_axis("axis", x, shape, "costs") for x in axis_tuple(axis))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis={axis} repeats an axis of costs, whose shape is {shape}.")
+    return axes[0] if len(axes) == 1 else tuple(axes)
+
+
+def axis_tuple(axis: Any) -> tuple[int, ...]:
+    """An `axis` argument as a tuple of integers."""
+    return tuple(static_integer("axis", x) for x in (axis if isinstance(axis, tuple) else [axis]))
 
 
 def as_example(like: Values, counted: str) -> Any:

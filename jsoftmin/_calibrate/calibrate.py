@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jsoftmin._backend.mesh import AxisName
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.conclude import Calibration, conclude, from_quantile
 from jsoftmin._calibrate.pruning import select_threshold
 from jsoftmin._calibrate.scores import or_raise, oriented, threshold_scores
@@ -18,6 +18,7 @@ from jsoftmin._quantile.rank import Level
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.implicit import as_root
 
@@ -28,8 +29,9 @@ def calibrate(
     alpha: ArrayLike | Fraction = 0.1,
     *,
     rtol: Values | None = None,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -54,6 +56,7 @@ def calibrate(
       rtol: As in `threshold`.
       axis: As in `softmin`.
       weights: As in `softmin`.
+      log_weights: As in `softmin`.
       where: As in `softmin`.
       maximize: As in `softmin`.
       criterion: As in `threshold`. If it limits λ from above, λ* is the k-th *largest* threshold.
@@ -91,7 +94,9 @@ def calibrate(
       >>> print(f"{result.inv_temp:.2f} of {result.worst_case:.2f}, rank {result.rank}")
       5.74 of 6.93, rank 18
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    given = check_arguments(
+        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
+    )
     goal = check_goal(given, tol, rtol, criterion, normalize)
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
     rule = check_rule(given.batch_shape, alpha, *options, given.check_episode_axis(episode_axis))

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jsoftmin._backend.elementary import ratio
 from jsoftmin._backend.mesh import AxisName, count
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._base.margins import noise
 from jsoftmin._calibrate.conclude import Calibration, conclude
 from jsoftmin._calibrate.scores import Scores, or_raise, oriented, with_counted
@@ -19,6 +19,7 @@ from jsoftmin._criteria import get_criterion
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._softmin.statistics import spread
 from jsoftmin._threshold.goal import certain_inv_temp
 
@@ -30,8 +31,9 @@ def certified_tol(
     alpha: ArrayLike | Fraction = 0.1,
     *,
     relative: bool = False,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -56,6 +58,7 @@ def certified_tol(
       relative: Give the `rtol` that holds, a share of each instance's spread, in place of `tol`.
       axis: As in `softmin`.
       weights: As in `softmin`.
+      log_weights: As in `softmin`.
       where: As in `softmin`.
       maximize: As in `softmin`.
       criterion: As in `threshold`. For ``"ess"`` and ``"entropy"`` the result is a floor.
@@ -83,8 +86,10 @@ def certified_tol(
       >>> print(f"{jsm.certified_tol(costs, 5.74):.3f}")
       0.100
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize)
-    chosen = get_criterion(criterion, normalize, weights is not None)
+    given = check_arguments(
+        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
+    )
+    chosen = get_criterion(criterion, normalize, given.weights is not None)
     if relative and not chosen.is_cost_error:
         raise ValueError(f"criterion={criterion!r} has no cost units, so it cannot be relative.")
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name

@@ -6,12 +6,13 @@ from jax import Array, lax
 
 from jsoftmin._backend.mesh import AxisName
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.scores import with_counted
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.pool import Pool, Sample, check_pool
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 
 MEASURES_ONLY = "it measures these instances, and promises nothing about others. Use calibrate"
@@ -24,8 +25,9 @@ def coverage(
     tol: Values | None = None,
     *,
     rtol: Values | None = None,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -46,7 +48,9 @@ def coverage(
       >>> print(jsm.coverage([[0.0, 0.1], [0.0, 1.0]], 2.0, tol=0.1))
       0.5
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    given = check_arguments(
+        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
+    )
     pool = check_pool(given.batch_shape, groups, num_groups, sample_weight, axis_name)
     goal = check_goal(given, tol, rtol, criterion, normalize)
     return _coverage(given, given.check_inv_temp(inv_temp), goal, pool)

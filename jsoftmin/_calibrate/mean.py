@@ -13,7 +13,7 @@ from jsoftmin._backend.elementary import divide, log1p
 from jsoftmin._backend.mesh import AxisName, across, gather_vmapped
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import with_rank
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._calibrate.scores import or_raise, with_counted
 from jsoftmin._criteria._upper_limit import straightened, temperature_search
@@ -21,18 +21,20 @@ from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._quantile.pool import Pool, Sample, check_pool
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._softmin.statistics import spread
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.implicit import as_root
-from jsoftmin._threshold.solver import solve
+from jsoftmin._threshold.verify import solve_for
 
 
 def mean_threshold(
     costs: Values,
     tol: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -49,6 +51,7 @@ def mean_threshold(
       tol: The tolerance for the mean, a scalar.
       axis: As in `softmin`.
       weights: As in `softmin`.
+      log_weights: As in `softmin`.
       where: As in `softmin`.
       maximize: As in `softmin`.
       criterion: As in `threshold`.
@@ -68,7 +71,9 @@ def mean_threshold(
       >>> print(f"{jsm.mean_threshold(values, 0.1, criterion='kl', maximize=True):.4f}")
       0.8349
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    given = check_arguments(
+        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
+    )
     pool = check_pool(given.batch_shape, axis_name=axis_name)
     goal = check_goal(given, tol, None, criterion, normalize)
     checks.as_scalar("tol", goal.tol, "It bounds one mean.")
@@ -91,7 +96,7 @@ def solve_mean(given: Arguments, goal: Goal, pool: Pool) -> Array:
         scale = sample.mean(spread(fixed)[..., 0])
         limit = lax.stop_gradient(tol)
         search = _rising_search(criterion, functools.partial(mean, fixed), limit, scale)
-        root = as_root(mean, candidates, tol, divide(1, solve(search)))
+        root = as_root(mean, candidates, tol, divide(1, solve_for(fixed, search)))
     else:
         nats = with_rank(Tile(fixed).log_inverse_least_weight(), fixed.costs.ndim)[..., 0]
         upper = (
@@ -119,7 +124,7 @@ def falling_root(
 ) -> Array:
     """The smallest λ with ``mean(operands, λ) ≤ tol``, given an `upper` λ that has it."""
     fixed, limit, upper = lax.stop_gradient((operands, tol, upper))
-    root = solve(_falling_search(functools.partial(mean, fixed), limit, upper))
+    root = solve_for(fixed, _falling_search(functools.partial(mean, fixed), limit, upper))
     return as_root(mean, operands, tol, root)
 
 

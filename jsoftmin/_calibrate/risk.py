@@ -9,7 +9,7 @@ from jax import Array
 
 from jsoftmin._backend.elementary import divide, over_inv_temp
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.mean import falling_root, mean_value
 from jsoftmin._calibrate.scores import or_raise
 from jsoftmin._criteria import get_criterion
@@ -17,6 +17,7 @@ from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.rank import check_count
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import certain_inv_temp
 
 
@@ -24,8 +25,9 @@ def calibrate_risk(
     costs: Values,
     tol: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -42,6 +44,7 @@ def calibrate_risk(
       tol: The bound τ > 0 on the expected error, a scalar.
       axis: As in `softmin`.
       weights: As in `softmin`, but the same for every instance.
+      log_weights: Likewise.
       where: As in `softmin`.
       maximize: As in `softmin`.
       criterion: ``"error"`` or ``"regret"``.
@@ -62,7 +65,9 @@ def calibrate_risk(
       >>> print(f"{jsm.calibrate_risk(costs, tol=0.1):.2f}")
       2.01
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    given = check_arguments(
+        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
+    )
     check_count(math.prod(given.batch_shape))
     chosen = get_criterion(criterion, normalize)
     if not chosen.is_cost_error:

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsoftmin._backend.elementary import divide, log, log1p
+from jsoftmin._base.margins import noise
 from jsoftmin._criteria.criterion import Search
 from jsoftmin._softmin.candidates import Masses, Tile
+from jsoftmin._softmin.tilt import Tilt
 
 
 def straightened(divergence: Array, ceiling: Array) -> Array:
@@ -60,3 +62,31 @@ def tile_search(
     spread = jnp.where(tile.is_invalid(masses.mean), jnp.nan, masses.mean)
     goal, always_met = jnp.where(tile.is_empty(), 0, goal), always_met & ~tile.is_empty()
     return temperature_search(measure, goal, masses.log_inverse_tie_share, spread, always_met)
+
+
+def tilt_search(
+    tile: Tile, divergence: Callable[[Tilt], Array], budget: Array, limit: Array, unit: Array
+) -> Search:
+    """`tile_search` for a prior in logarithms, whose `Masses` may underflow.
+
+    Args:
+      tile: The instances.
+      divergence: In nats. It is log(1/W₀) at λ = inf.
+      budget: What it may reach, with the safety margin taken off.
+      limit: The same without the margin.
+      unit: The divergence that the margin is a share of.
+    """
+    finite = tile.finite_only()
+    floor = tile.log_inverse_share(tile.excess < jnp.inf)
+    ceiling = finite.log_inverse_share(tile.excess == 0)
+    always = ((floor + ceiling) * (1 + noise(tile.dtype)) <= limit) & ~tile.is_empty()
+    ceiling = jnp.minimum(ceiling, 2.0**40)  # It only steers, and must leave room to divide by it.
+
+    def measure(inv_temp: Array) -> tuple[Array, Array]:
+        used = divergence(Tilt.of(tile, inv_temp))
+        return divide(budget - used, unit), straightened(used - floor, ceiling)
+
+    goal = jnp.where(tile.is_empty(), 0, straightened(budget - floor, ceiling))
+    spread = finite.mean_excess()
+    spread = jnp.where(tile.is_invalid(spread + tile.total), jnp.nan, spread)
+    return temperature_search(measure, goal, ceiling, spread, always)

@@ -29,7 +29,10 @@ def _search(tile: Tile, tol: Array) -> Search:
     mean = 1 - tile.mean(slack)
 
     def probe(x: Array) -> tuple[Array, Array]:
-        residual = divide(log1p(tile.mean(expm1(x * target * slack))), x * target)
+        if tile.in_logs:  # Here exp(λτ) may overflow.
+            residual = 1 - divide(relax_tile(tile, x).error, target)
+        else:
+            residual = divide(log1p(tile.mean(expm1(x * target * slack))), x * target)
         # Steer by log(1/E − 1/μ), which is nearly linear in log λ, shifted to be 0 at the root.
         return residual, log(1 + residual / ((1 - residual) * (1 - 1 / mean)))
 

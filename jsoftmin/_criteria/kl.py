@@ -1,15 +1,18 @@
 """The divergence KL(p‖w) of the Gibbs weights from the prior."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 
 from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p
 from jsoftmin._base.margins import noise, tighten
-from jsoftmin._criteria._upper_limit import straightened, tile_search
+from jsoftmin._criteria._upper_limit import straightened, tile_search, tilt_search
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
 from jsoftmin._softmin.gibbs import SERIES_RADIUS, Gibbs, psi
 from jsoftmin._softmin.statistics import divergence
+from jsoftmin._softmin.tilt import Tilt
 
 # Without its series, the divergence is good to about eps/√KL.
 _SMALL_DIVERGENCE = 2.0**-8
@@ -20,6 +23,8 @@ def _search(tile: Tile, tol: Array) -> Search:
 
     The sum is over the finite costs. Never choosing the others adds a constant floor.
     """
+    if tile.in_logs:
+        return tilt_search(tile, functools.partial(_of_tilt, tile), tighten(tol), tol, tol)
     masses, target = Masses.of(tile), tighten(tol)
     finite, ceiling = masses.ties + masses.rest, masses.log_inverse_tie_share
     floor = log1p(divide(masses.infinite, finite))
@@ -46,6 +51,14 @@ def _search(tile: Tile, tol: Array) -> Search:
 
     always = (floor + ceiling) * (1 + noise(tile.dtype)) <= tol
     return tile_search(tile, masses, measure, straightened(target - floor, ceiling), always)
+
+
+def _of_tilt(tile: Tile, tilt: Tilt) -> Array:
+    """The same sum over all costs, with p in place of w·exp(u), whose factors may not fit."""
+    u = tilt.exponent - log(divide(tilt.partition, tile.total))
+    p, w = divide(exp(tilt.log_terms), tilt.partition), divide(tile.mass, tile.total)
+    direct = jnp.where(p > 0, p * (u - 1), 0) + w
+    return tile.layout.sum(jnp.where(jnp.abs(u) < SERIES_RADIUS, w * u * u * psi(u), direct))
 
 
 KL = Criterion(

@@ -20,6 +20,7 @@ from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
 from jsoftmin._softmin.gibbs import in_tiles
 from jsoftmin._softmin.statistics import regret
+from jsoftmin._softmin.tilt import Tilt
 
 
 def _search(tile: Tile, tol: Array) -> Search:
@@ -34,11 +35,18 @@ def _search(tile: Tile, tol: Array) -> Search:
     tiny = float(jnp.finfo(tile.dtype).tiny)
     least = divide(-32 * math.log(tiny) * tiny, target)
 
-    def probe(x: Array) -> tuple[Array, Array]:
+    def log_regret_over_tol(x: Array) -> Array:
+        if tile.in_logs:
+            tilt, sizes = Tilt.of(tile, x), _log_quotient(tile.excess, target)
+            logs = jnp.where(rivals < jnp.inf, tilt.log_terms + sizes, -jnp.inf)
+            return tile.log_sum_exp(logs) - log(tilt.partition)
         terms = exp(-x * beyond)
         partition = masses.ties + tile.sum(terms) * exp(-x * gap)
         share = divide(tile.layout.dot(moments, terms), partition)
-        log_ratio = log(share) + (log_unit - x * rounded_down(gap))
+        return log(share) + (log_unit - x * rounded_down(gap))
+
+    def probe(x: Array) -> tuple[Array, Array]:
+        log_ratio = log_regret_over_tol(x)
         log_ratio = jnp.where(x < least, jnp.maximum(log_ratio, 1), log_ratio)
         # Steer by log(μ/G), which is nearly linear in λ.
         return -expm1(log_ratio), log1p(-log_ratio / log_mean_over_tol)
@@ -46,7 +54,10 @@ def _search(tile: Tile, tol: Array) -> Search:
     # Start from two estimates of the root. G falls as 1/λ while many costs lie within 1/λ of the
     # minimum, and exponentially once none does.
     in_crowd = 1 / target - 1 / masses.mean
-    past_gap = jnp.maximum(log(masses.rest / masses.ties) + _log_quotient(gap, target), 1) / gap
+    log_odds = log(masses.rest / masses.ties)
+    if tile.in_logs:
+        log_odds = tile.log_inverse_share(tile.excess == 0)
+    past_gap = jnp.maximum(log_odds + _log_quotient(gap, target), 1) / gap
     known = known_roots(
         tile, tol, masses.mean, mean_is_within(tile.finite_only(), masses.mean, tol)
     )

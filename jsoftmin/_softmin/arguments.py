@@ -1,6 +1,7 @@
 """The arguments that every function of costs takes, checked before any tracing."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,8 +11,16 @@ from jax import Array
 
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import along_axis, with_rank
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.prior import (
+    GivenPrior,
+    Prior,
+    check_prior,
+    has_weight,
+    name_and_array,
+    one_prior,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -20,28 +29,39 @@ class Arguments:
     """The checked arguments that every function of costs takes, still in the user's shapes."""
 
     costs: Array
-    weights: Array | None
+    weights: Prior | None
     where: Array | None
-    axis: int = dataclasses.field(metadata={"static": True})
+    axis: Axis = dataclasses.field(metadata={"static": True})
     maximize: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The axes of the candidates, in order, counted from the end."""
+        return tuple(i - self.costs.ndim for i in checks.axis_tuple(self.axis))
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The shape of the costs without `axis`."""
-        return self.costs.shape[: self.axis] + self.costs.shape[self.axis + 1 :]
+        return self._without_axes(self.costs.shape)
 
     @property
     def length(self) -> int:
         """The number of candidates, N."""
-        return self.costs.shape[self.axis]
+        return math.prod(self.costs.shape[i] for i in self.axes)
 
     @property
     def prior_batch_shape(self) -> tuple[int, ...]:
         """The shape of the weights without `axis`."""
-        if self.weights is None or self.weights.ndim <= 1:
-            return ()
-        axis = self.axis - self.costs.ndim + self.weights.ndim
-        return tuple(n for i, n in enumerate(self.weights.shape) if i != axis)
+        shape = np.shape(name_and_array(self.weights)[1])
+        return self._without_axes(shape) if len(shape) > 1 else ()
+
+    def _without_axes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(n for i, n in enumerate(shape, -len(shape)) if i not in self.axes)
+
+    @property
+    def _origin(self) -> int:
+        """Where the axes are merged: at the last of them, so that adjacent ones need no copy."""
+        return max(self.axes, default=-1)
 
     def varies_by_instance(self, shape: tuple[int, ...]) -> bool:
         """Whether an argument of this batch shape could differ for a new instance."""
@@ -51,26 +71,41 @@ class Arguments:
         """Moves `axis` last and converts to the working type. Call it under jit."""
         dtype = checks.working_dtype(self.costs.dtype)
         if self.length == 0:  # One candidate that is never chosen stands in for none.
-            none = jnp.sum(jnp.moveaxis(self.costs, self.axis, -1), -1, dtype, keepdims=True)
+            none = jnp.sum(self.move_axis(self.costs), -1, dtype, keepdims=True)
             return Candidates(
                 none + (-jnp.inf if self.maximize else jnp.inf), None, None, self.maximize
             )
+        weights = self.prior()
+        where = None if self.where is None else self.move_axis(self.where)
+        costs = self.move_axis(self.costs).astype(dtype)
+        return Candidates(costs, weights, where, self.maximize, self._origin, allows_overflow)
 
-        def arrange(x: Array) -> Array:
-            x = jnp.moveaxis(with_rank(x, self.costs.ndim), self.axis, -1)
-            return x if x.shape[-1] != 1 else jnp.repeat(x, self.length, -1)
+    def prior(self) -> Prior | None:
+        """The weights of the `candidates`."""
+        dtype, rank = checks.working_dtype(self.costs.dtype), self.costs.ndim
+        return jax.tree.map(
+            lambda x: self.move_axis(along_axis(x, self.axis, rank)).astype(dtype), self.weights
+        )
 
-        weights = self.weights
-        if weights is not None:
-            weights = arrange(along_axis(weights, self.axis, self.costs.ndim)).astype(dtype)
-        where = None if self.where is None else arrange(self.where)
-        origin = self.axis - self.costs.ndim
-        costs = arrange(self.costs).astype(dtype)
-        return Candidates(costs, weights, where, self.maximize, origin, allows_overflow)
+    def move_axis(self, x: Array) -> Array:
+        """An array that broadcasts with the costs, with all the candidates on one last axis."""
+        x, axes, origin = with_rank(x, self.costs.ndim), self.axes, self._origin
+        shape = [self.costs.shape[i] if i in axes else n for i, n in enumerate(x.shape, -x.ndim)]
+        x = jnp.moveaxis(
+            jnp.broadcast_to(x, shape), axes, range(origin + 1 - len(axes), origin + 1)
+        )
+        batch = list(self._without_axes(tuple(shape)))
+        batch.insert(len(batch) + 1 + origin, self.length)
+        return jnp.moveaxis(x.reshape(batch), origin, -1)
 
     def restore_axis(self, x: Array) -> Array:
-        """An array over the `candidates`, back in the shape of the costs."""
-        return jnp.moveaxis(x[..., :0] if self.length == 0 else x, -1, self.axis)
+        """Undoes `move_axis`."""
+        axes, origin = self.axes, self._origin
+        x = jnp.moveaxis(x[..., :0] if self.length == 0 else x, -1, origin)
+        x = x.reshape(
+            *x.shape[:origin], *(self.costs.shape[i] for i in axes), *x.shape[origin:][1:]
+        )
+        return jnp.moveaxis(x, range(origin + 1 - len(axes), origin + 1), axes)
 
     def check_has_candidates(self) -> "Arguments":
         """Refuses an empty axis, for a caller to which that has no meaning."""
@@ -86,9 +121,10 @@ class Arguments:
         if episode_axis is None:
             return None
         axis = checks.as_axis("episode_axis", episode_axis, self.costs.shape, "costs")
-        if axis == self.axis:
+        axes = checks.axis_tuple(self.axis)
+        if axis in axes:
             raise ValueError(f"episode_axis={episode_axis} is the axis of the candidates.")
-        return axis - (axis > self.axis)
+        return axis - sum(axis > i for i in axes)
 
     def check_inv_temp(self, inv_temp: Values) -> Array:
         """Checks an inverse temperature for these costs."""
@@ -114,8 +150,8 @@ class Arguments:
 
 def check_arguments(
     costs: Values,
-    axis: int,
-    weights: Values | None,
+    axis: Axis,
+    weights: GivenPrior,
     where: Values | None,
     maximize: bool,
     normalize: bool = True,
@@ -131,19 +167,19 @@ def check_arguments(
             "costs is a single number, with no axis of candidates. Give a vector or more. In a "
             "call, the costs come before inv_temp or tol."
         )
-    axis = checks.as_axis("axis", axis, array.shape, "costs")
+    axis, weights = checks.as_axes(axis, array.shape), one_prior(weights, None)
     mask = checks.check_mask(where, array.shape, "costs")
     if keep_level or not _would_round(array):
         array = checks.as_floats("costs", array)
-        prior = check_weights(weights, array, axis, mask, normalize)
+        prior = check_prior(weights, array, axis, mask, normalize)
         return Arguments(array, prior, mask, axis, bool(maximize))
 
     like: Any = jax.ShapeDtypeStruct(array.shape, checks.float_type(array.dtype))
-    prior = check_weights(weights, like, axis, mask, normalize)
-    if not (checks.is_traced(prior) or checks.is_traced(mask)):
+    prior = check_prior(weights, like, axis, mask, normalize)
+    if not any(map(checks.is_traced, jax.tree.leaves((prior, mask)))):
         present = True if mask is None else np.asarray(mask)
         if prior is not None:
-            present = present & (along_axis(np.asarray(prior), axis, array.ndim) > 0)
+            present = present & along_axis(has_weight(jax.device_get(prior)), axis, array.ndim)
         array = _from_best(array, axis, present, bool(maximize))
     return Arguments(checks.as_floats("costs", array), prior, mask, axis, bool(maximize))
 
@@ -155,7 +191,7 @@ def _would_round(costs: Any) -> bool:
         return not np.array_equal(costs.astype(dtype).astype(costs.dtype), costs)
 
 
-def _from_best(costs: np.ndarray, axis: int, present: Any, maximize: bool) -> np.ndarray:
+def _from_best(costs: np.ndarray, axis: Axis, present: Any, maximize: bool) -> np.ndarray:
     """Each cost less its instance's best, so that rounding a large offset loses no gap."""
     is_float = costs.dtype.kind not in "iu"
     low, high = (
@@ -173,53 +209,3 @@ def _from_best(costs: np.ndarray, axis: int, present: Any, maximize: bool) -> np
         f"u{costs.dtype.itemsize}"
     )
     return np.where(costs < best, -1.0, 1.0) * distance
-
-
-def check_weights(
-    weights: Values | None, costs: Array, axis: int, mask: Array | None, normalize: bool
-) -> Array | None:
-    """Checks a prior, given the shape and type of the costs."""
-    if weights is None:
-        return None
-    if not normalize:
-        raise ValueError("normalize=False has no prior, so it takes no weights. Drop one of them.")
-    array = checks.as_real("weights", weights)
-    if array.ndim == 1:
-        checks.check_broadcasts("weights", array.shape, (costs.shape[axis],), "the candidate axis")
-    else:
-        checks.check_broadcasts("weights", array.shape, costs.shape, "the shape of costs")
-    if not (checks.is_traced(array) or checks.is_traced(mask)):
-        known = np.asarray(array)
-        valid = (known >= 0) & (known < np.inf)
-        if mask is not None and not valid.all():
-            known = along_axis(known, axis, costs.ndim)
-            valid = valid.reshape(known.shape) | ~np.asarray(mask)
-        checks.require("weights", known, valid, "finite and non-negative")
-        if known.size and not known.any():
-            raise ValueError("weights are all 0. Give at least one candidate a positive weight.")
-    on_host = not isinstance(array, jax.Array)
-    if (
-        costs.dtype != np.float64
-        and array.dtype.kind == "f"
-        and (on_host or array.dtype == np.float64)
-    ):
-        lined_up = with_rank(along_axis(array, axis, costs.ndim), costs.ndim)
-        array = _into_float32_range(lined_up, axis, mask).reshape(array.shape)
-    return array if isinstance(array, jax.Array) else checks.as_floats("weights", array)
-
-
-def _into_float32_range(weights: Any, axis: int, mask: Any) -> Any:
-    """Rescales each prior, or likelihoods such as 1e-200 would all round to 0."""
-    on_host = isinstance(weights, np.ndarray)
-    weights = weights.astype(np.promote_types(weights.dtype, np.float32))
-    counts = weights < np.inf
-    if mask is not None and not (on_host and checks.is_traced(mask)):
-        shared = tuple(i for i, n in enumerate(weights.shape) if n == 1)
-        mask = np.asarray(mask) if on_host else mask
-        counts = counts & with_rank(mask, weights.ndim).any(shared, keepdims=True)
-    largest = weights.max(axis, keepdims=True, initial=0, where=counts)
-    if checks.is_traced(largest):
-        largest = jax.lax.stop_gradient(largest)
-    with np.errstate(over="ignore"):  # Only a masked weight can overflow.
-        scaled = weights / (largest + (largest == 0).astype(weights.dtype))
-        return scaled.astype(np.float32)

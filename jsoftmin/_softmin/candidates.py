@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._backend.elementary import divide, log, log1p, ratio
+from jsoftmin._backend.elementary import divide, exp, log, log1p, ratio
 from jsoftmin._backend.layout import Layout, Work
 from jsoftmin._backend.schedule import map_rows
 from jsoftmin._base.arrays import with_rank
+from jsoftmin._softmin.prior import LogWeights, Prior
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ class Candidates:
     """
 
     costs: Array
-    weights: Array | None
+    weights: Prior | None
     where: Array | None
     maximize: bool = dataclasses.field(metadata={"static": True})
     origin: int = dataclasses.field(default=-1, metadata={"static": True})
@@ -74,7 +75,8 @@ class Candidates:
 class Tile:
     """Some instances in the layout that the schedule chose. Row values keep the reduced axis.
 
-    A candidate is *present* if it is unmasked and has positive weight.
+    A candidate is *present* if it is unmasked and has positive weight. If the prior is `in_logs`,
+    the `mass` of a present candidate may underflow to 0, so products with it need a `Tilt`.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Tile:
         self.layout = layout or Layout()
         self.dtype = candidates.costs.dtype
         self.length = candidates.costs.shape[self.layout.axis]
+        self.in_logs = isinstance(candidates.weights, LogWeights)
         if best is not None:
             self.best = best
 
@@ -93,6 +96,8 @@ class Tile:
         weights, where = self.candidates.weights, self.candidates.where
         if weights is None:
             return None if where is None else jnp.where(where, jnp.ones((), self.dtype), 0)
+        if isinstance(weights, LogWeights):
+            return exp(self.log_mass)
         weights = jnp.where((weights >= 0) & (weights < jnp.inf), weights, jnp.nan)
         if where is not None:
             weights = jnp.where(where, weights, 0)
@@ -103,6 +108,22 @@ class Tile:
         mass = ratio(weights, total)
         # A mass whose reciprocal would overflow counts as 0, and keeps its derivative.
         return mass - lax.stop_gradient(jnp.where(mass < 2 * jnp.finfo(self.dtype).tiny, mass, 0))
+
+    @cached_property
+    def log_weights(self) -> Array:
+        """The logarithm of the prior, up to a constant: −inf if absent, and NaN if invalid."""
+        weights, where = self.candidates.weights, self.candidates.where
+        if not isinstance(weights, LogWeights):
+            mass = jnp.ones_like(self.candidates.costs) if self.mass is None else self.mass
+            return self.if_present(log(self.if_present(mass, 1)), -jnp.inf)
+        logs = jnp.where(weights.values < jnp.inf, weights.values, jnp.nan)
+        return logs if where is None else jnp.where(where, logs, -jnp.inf)
+
+    @cached_property
+    def log_mass(self) -> Array:
+        """The logarithm of the `mass`."""
+        logs = self.log_weights
+        return logs - self.finite_max(logs) if self.in_logs else logs
 
     @cached_property
     def total(self) -> Array:
@@ -150,7 +171,9 @@ class Tile:
     def if_present(self, x: Array, otherwise: float) -> Array:
         """`x` at the present candidates."""
         present = self.candidates.where
-        if self.candidates.weights is not None and self.mass is not None:
+        if self.in_logs:
+            present = self.log_weights > -jnp.inf
+        elif self.candidates.weights is not None and self.mass is not None:
             present = self.mass > 0
         return x if present is None else jnp.where(present, x, otherwise)
 
@@ -160,6 +183,8 @@ class Tile:
 
     def sum(self, x: Array) -> Array:
         """Σ mass·x over each row."""
+        if self.in_logs:  # A mass that has underflowed still carries an infinite x.
+            return self.layout.dot(jnp.where(jnp.isinf(x), 1, self.weighted(jnp.ones_like(x))), x)
         return self.layout.sum(x) if self.mass is None else self.layout.dot(self.mass, x)
 
     def mean(self, x: Array) -> Array:
@@ -168,6 +193,8 @@ class Tile:
 
     def mean_excess(self) -> Array:
         """μ = Σ w·δ, even where Σ δ would overflow."""
+        if self.in_logs:
+            return self.sum(divide(self.excess, self.total))
         if self.candidates.weights is not None:
             return self.mean(self.excess)
         scale = 0.5 ** self.length.bit_length() if isinstance(self.length, int) else 1
@@ -180,7 +207,32 @@ class Tile:
         """log(1/w_min), which is log N for a uniform prior."""
         if self.mass is None:
             return log(self.total)
+        if self.in_logs:
+            return log(self.total) - self.layout.min(self.if_present(self.log_mass, 0))
         return log(divide(self.total, self.layout.min(self.if_present(self.mass, 1))))
+
+    def finite_max(self, x: Array) -> Array:
+        """The row maximum as a constant, and 0 where it is not finite."""
+        largest = self.layout.max(lax.stop_gradient(x))
+        return jnp.where(jnp.isfinite(largest), largest, 0)
+
+    def log_sum_exp(self, x: Array) -> Array:
+        """log Σ exp(x) over each row, with no mass."""
+        largest = self.finite_max(x)
+        total = self.layout.sum(exp(x - largest))
+        return jnp.where(total == 0, -jnp.inf, largest + log(jnp.where(total == 0, 1, total)))
+
+    def log_mass_of(self, chosen: Array) -> Array:
+        """The logarithm of the mass of the `chosen` candidates."""
+        return self.log_sum_exp(jnp.where(chosen, self.log_mass, -jnp.inf))
+
+    def log_inverse_share(self, chosen: Array) -> Array:
+        """log(1/M) for the share M of the chosen. The rest is summed too, as 1 − M would cancel."""
+        rest, share = (self.mean(x.astype(self.dtype)) for x in (~chosen, chosen))
+        if not self.in_logs:
+            return log1p(ratio(rest, share))
+        nats = log1p(ratio(rest, jnp.where(share < rest, 1, share)))
+        return jnp.where(share < rest, log(self.total) - self.log_mass_of(chosen), nats)
 
     def is_empty(self) -> Array:
         """Whether a row has no finite present candidate."""

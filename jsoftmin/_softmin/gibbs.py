@@ -14,12 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._backend.elementary import divide, exp, expm1, log
+from jsoftmin._backend.elementary import divide, exp, expm1, log, ratio
 from jsoftmin._backend.layout import Layout
 from jsoftmin._base.arrays import horner
 from jsoftmin._base.autodiff import evaluated_by, is_moving, keep_rule, saturate
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.partition import Relaxation, relax_tile
+from jsoftmin._softmin.prior import LogWeights
+from jsoftmin._softmin.tilt import Tilt
 
 SERIES_RADIUS = 0.5
 
@@ -65,6 +67,11 @@ class Gibbs:
         self.normalize = normalize
         self.is_hard = inv_temp == jnp.inf
         self.rate = jnp.where(self.is_hard, 0, inv_temp)
+        self.partition = self.result.partition
+        if self.tile.in_logs:  # The exponent and the partition then share a scale of their own.
+            self.tilt = Tilt.of(self.tile, inv_temp)
+            self.exponent = self.tilt.exponent
+            self.partition = jnp.where(jnp.isnan(best), jnp.nan, self.tilt.partition)
         self.finite = finite_candidates(self.tile)
         self.excess = finite_excess(candidates, best)
         # A derivative that would overflow is capped at this, which leaves room to sum a batch.
@@ -83,11 +90,22 @@ class Gibbs:
 
     def log_weights(self) -> Array:
         """log p, which stays exact where p underflows."""
-        log_weights = self.exponent - log(self.result.partition)
-        if self.tile.mass is not None:
-            log_mass = log(self.tile.if_present(self.tile.mass, 1))
-            log_weights += self.tile.if_present(log_mass, -jnp.inf)
+        log_weights = self.exponent - log(self.partition)
+        if self.tile.in_logs:
+            log_weights = self.tilt.log_terms - log(self.partition)
+        elif self.tile.mass is not None:
+            log_weights += self.tile.log_mass
         return jnp.where(log_weights == -jnp.inf, -jnp.inf, log_weights)
+
+    @cached_property
+    def log_density(self) -> Array:
+        """log(p/w), which is −λc."""
+        return self.exponent - log(divide(self.partition, self.tile.total))
+
+    @cached_property
+    def prior(self) -> Array:
+        """w, normalised."""
+        return divide(self.tile.weighted(jnp.ones_like(self.excess)), self.tile.total)
 
     def expect(self, x: Array) -> Array:
         """Σ p·x over the finite candidates."""
@@ -103,15 +121,26 @@ class Gibbs:
         centred = self.excess - jnp.where(moves, self.result.error, 0)
         if self.tile.candidates.weights is None:
             return centred
+        if self.tile.in_logs:  # The best cost may lie any number of nats below those that count.
+            is_far = (self.rate * self.result.error > 1) & moves & (self.exponent > -jnp.inf)
+            nats, rate = jnp.where(is_far, self.log_density, 0), jnp.where(is_far, self.rate, 1)
+            centred = jnp.where(is_far, divide(-nats, rate), centred)
         # If one weight dominates, its c is smaller than the rounding error of D. The exact c has
         # Σ w·expm1(−λc) = 0, so the computed sum measures that error.
         u = jnp.where(self.finite, -self.rate * centred, -jnp.inf)
         terms = jnp.where(jnp.abs(u) < 1e-20, centred, divide(-expm1(u), self.rate))
         drift = self.tile.mean(self.tile.if_present(terms, 0))
+        if self.tile.in_logs:  # w·exp(u) is p, which has not overflowed.
+            gains = self.tile.layout.sum(jnp.where(u > 1, self.prior - self.result.weights, 0))
+            drift = self.tile.mean(self.tile.if_present(jnp.where(u > 1, 0, terms), 0))
+            drift += ratio(gains, self.rate)
         return centred - lax.stop_gradient(jnp.where(moves & jnp.isfinite(drift), drift, 0))
 
     def normalized_slopes(self) -> tuple[Array, Array]:
-        """∂E/∂λ = −Σ w·c²·ψ(−λc) and ∂E/∂w = c·(exp(−λc) − 1)/(−λc), where c = ρ − D."""
+        """∂E/∂λ = −Σ w·c²·ψ(−λc) and ∂E/∂w = c·(exp(−λc) − 1)/(−λc), where c = ρ − D.
+
+        For a prior in logarithms, the second is ∂E/∂log w.
+        """
         tile = self.tile
         moves = (self.result.error != jnp.inf) & ~self.is_hard & ~tile.is_empty()
         centred = self._centred(moves)
@@ -121,19 +150,20 @@ class Gibbs:
         series = psi(near_u)
         far = ~small & moves & (self.finite | tile.if_present(jnp.ones_like(small), False))
         temperature = divide(1, jnp.where(self.rate > 0, self.rate, 1))
-        prior = divide(tile.weighted(jnp.ones_like(u)), tile.total)
-
-        log_density = self.exponent - log(divide(self.result.partition, tile.total))  # log(p/w) = u
+        prior, log_density = self.prior, self.log_density
         far_u = jnp.where(far & (self.exponent > -jnp.inf), log_density, 0)
         far_sum = tile.layout.sum(jnp.where(far, self.result.weights * (far_u - 1) + prior, 0))
         by_inv_temp = -tile.layout.sum(prior * series * near_c * near_c)
         by_inv_temp -= far_sum * temperature * temperature
 
+        by_weight = near_c * (exp(near_u) - near_u * series)
+        if tile.in_logs:
+            far_slope = jnp.where(far, prior - self.result.weights, 0) * temperature
+            return saturate(by_inv_temp), prior * by_weight + far_slope
         log_temperature = log(temperature)
         highest = jnp.maximum(self.exponent, log_density + log_temperature)
         saturated = highest >= math.log(self.ceiling)
         density = exp(jnp.where(saturated, 0, log_density + log_temperature))
-        by_weight = near_c * (exp(near_u) - near_u * series)
         by_weight += jnp.where(far, temperature - density, 0)
         by_weight = jnp.where(
             saturated & ~small & (moves | (self.excess < 0)), -self.ceiling, by_weight
@@ -195,7 +225,13 @@ def _relax_jvp(
         d_error.append(in_tiles(Gibbs.error_by_inv_temp, *primals, normalize) * d_inv_temp)
         d_value.append(candidates.signed(side * d_error[-1]))
         d_terms.append(jnp.where(gibbs.is_hard, 0, -p * gibbs.excess) * d_inv_temp)
-    if is_moving(d_weights):
+    if isinstance(d_weights, LogWeights):
+        if is_moving(d_weights.values):
+            d_logs = tile.if_present(d_weights.values, 0)
+            d_terms.append(p * d_logs)
+            d_error.append(tile.layout.sum(gibbs.normalized_slopes()[1] * d_logs))
+            d_value.append(candidates.signed(d_error[-1]))
+    elif is_moving(d_weights):
         _, scale = jax.jvp(  # The mass is the weights times a constant.
             lambda w: Tile(dataclasses.replace(candidates, weights=w)).mass,
             (candidates.weights,),
@@ -275,6 +311,8 @@ def _excess_tangent(tile: Tile, d_costs: Array) -> Array:
 
 def _tied_mass(tile: Tile, level: Array | float) -> Array:
     tied = finite_candidates(tile) & (tile.gap == level)
+    if tile.in_logs:  # Only the ratios matter, and the masses themselves may underflow.
+        tile = Tile(dataclasses.replace(tile.candidates, where=tied), tile.layout)
     return lax.stop_gradient(tile.weighted(tied.astype(tile.dtype)))
 
 

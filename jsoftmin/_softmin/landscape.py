@@ -11,29 +11,35 @@ from jax import Array, lax
 
 from jsoftmin._backend.barriers import as_unknown
 from jsoftmin._backend.schedule import map_differentiable
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import Gibbs, finite_candidates, finite_excess, tie_shares
+from jsoftmin._softmin.prior import one_prior
 
 
 class Options(TypedDict, total=False):
     """The keywords that say how to read costs, as in `jsoftmin.softmin`."""
 
-    axis: int
+    axis: Axis
     weights: Values | None
+    log_weights: Values | None
     where: Values | None
     maximize: bool
 
 
-_DEFAULTS = Options(axis=-1, weights=None, where=None, maximize=False)
+_DEFAULTS = Options(axis=-1, weights=None, log_weights=None, where=None, maximize=False)
 
 
 def check_options(costs: Values, options: Options, keep_level: bool = False) -> Arguments:
     """`check_arguments`, for a function that takes ``**options``."""
     for name in options.keys() - _DEFAULTS.keys():
         raise TypeError(f"Got an unexpected keyword {name!r}. The options are {list(_DEFAULTS)}.")
-    return check_arguments(costs, **_DEFAULTS | options, keep_level=keep_level)
+    full = _DEFAULTS | options
+    prior = one_prior(full["weights"], full["log_weights"])
+    return check_arguments(
+        costs, full["axis"], prior, full["where"], full["maximize"], keep_level=keep_level
+    )
 
 
 class Landscape:

@@ -7,19 +7,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsoftmin._base.autodiff import keep_rule, partial_jvp
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import Gibbs, relax
 from jsoftmin._softmin.partition import uniform_weights
+from jsoftmin._softmin.prior import one_prior
 
 
 def softmin(
     costs: Values,
     inv_temp: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
     keepdims: bool = False,
@@ -32,9 +34,10 @@ def softmin(
     Args:
       costs: The costs ρ. Each slice along `axis` is one instance.
       inv_temp: λ ≥ 0, the reciprocal of the temperature. A scalar, or one for each instance.
-      axis: The axis of the candidates.
+      axis: The axis of the candidates, or a tuple of axes that hold them together.
       weights: The prior w, non-negative and normalised here. It is 1-D along `axis`, or
         broadcasts to `costs`. The default is uniform.
+      log_weights: log w, in place of `weights`, for a prior of any range. −inf is weight 0.
       where: A Boolean mask that broadcasts to `costs`. A masked candidate does not exist.
       maximize: Take the soft maximum, which mirrors every sign and infinity.
       keepdims: Keep `axis`, with length 1.
@@ -50,7 +53,9 @@ def softmin(
       >>> print(jsm.softmin([0.0, 1.0, 2.0], 0.0))
       1.0
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize, keep_level=True)
+    given = check_arguments(
+        costs, axis, one_prior(weights, log_weights), where, maximize, normalize, keep_level=True
+    )
     return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
 
 
@@ -58,8 +63,9 @@ def mellowmax(
     values: Values,
     inv_temp: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     keepdims: bool = False,
     normalize: bool = True,
@@ -71,7 +77,9 @@ def mellowmax(
       >>> print(f"{jsm.mellowmax([0.0, 1.0, 2.0], 2.0):.4f}")
       1.5222
     """
-    given = check_arguments(values, axis, weights, where, True, normalize, keep_level=True)
+    given = check_arguments(
+        values, axis, one_prior(weights, log_weights), where, True, normalize, keep_level=True
+    )
     return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
 
 
@@ -79,8 +87,9 @@ def gibbs_weights(
     costs: Values,
     inv_temp: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> Array:
@@ -93,7 +102,7 @@ def gibbs_weights(
       >>> print(jsm.gibbs_weights([0.0, 0.0, 5.0], float("inf"), weights=[1, 3, 4]))
       [0.25 0.75 0.  ]
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_arguments(costs, axis, one_prior(weights, log_weights), where, maximize)
     return _weights(given, given.check_inv_temp(inv_temp), False)
 
 
@@ -101,8 +110,9 @@ def log_gibbs_weights(
     costs: Values,
     inv_temp: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> Array:
@@ -113,7 +123,7 @@ def log_gibbs_weights(
       >>> print(jsm.log_gibbs_weights([0.0, 1.0], 1000.0)[1])
       -1000.0
     """
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_arguments(costs, axis, one_prior(weights, log_weights), where, maximize)
     return _weights(given, given.check_inv_temp(inv_temp), True)
 
 
@@ -121,8 +131,9 @@ def relaxation_error(
     costs: Values,
     inv_temp: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
     normalize: bool = True,
@@ -136,7 +147,9 @@ def relaxation_error(
       >>> print(f"{jsm.relaxation_error([1e6, 1e6 + 1], 1000.0):.4e}")
       6.9315e-04
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    given = check_arguments(
+        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
+    )
     return _error(given, given.check_inv_temp(inv_temp), bool(normalize))
 
 
@@ -144,7 +157,7 @@ def relaxation_error(
 def _softmin(given: Arguments, inv_temp: Array, keepdims: bool, normalize: bool) -> Array:
     candidates = given.candidates(allows_overflow=True)
     value = relax(candidates, candidates.per_instance(inv_temp), normalize=normalize).value
-    value = jnp.moveaxis(value, -1, given.axis) if keepdims else value[..., 0]
+    value = jnp.expand_dims(value[..., 0], given.axis if keepdims else ())
     return value.astype(given.costs.dtype)
 
 

@@ -10,6 +10,7 @@ from jax import Array
 from jsoftmin._backend.elementary import divide, exp, log, log1p, over_inv_temp
 from jsoftmin._backend.layout import Layout
 from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.tilt import Tilt
 
 # log(Z) is good to about eps/|log Z|, so it needs help only this close to Z = 1. With a prior,
 # Z is a ratio of two rounded sums and needs it twice as far out.
@@ -26,6 +27,7 @@ class Relaxation(NamedTuple):
       error: |D − best|.
       best: The true minimum, in the user's orientation; infinite for an empty instance.
       partition: Σ mass·exp(−λδ), and 1 for an empty instance. It comes only with `weights`.
+        For a prior in logarithms it is that of the `Tilt`.
       weights: The Gibbs weights, if asked for. `relax_tile` leaves them undivided.
     """
 
@@ -51,7 +53,10 @@ def relax_tile(
     sum. Every special case shows in its result instead.
     """
     tile, inv_temp = tile.with_absent_as_infinite(), _flushed(inv_temp)
-    if with_weights:
+    if tile.in_logs:
+        tilt = Tilt.of(tile, inv_temp)
+        partition, terms = tilt.partition, exp(tilt.log_terms)
+    elif with_weights:
         partition, terms = tile.layout.with_infinite_differences(
             _weighted_terms, tile.candidates, tile.best, inv_temp
         )
@@ -64,6 +69,8 @@ def relax_tile(
             return _finish(tile, inv_temp, log_ratio, _underflow(tile), normalize)
         partition = _partition(tile, exp(exponent))
     log_ratio = log(divide(tile.total, partition) if normalize else partition)
+    if tile.in_logs:
+        log_ratio += tilt.lift
     least = _NEAR_ONE if tile.candidates.weights is None else 2 * _NEAR_ONE
     result = _finish(tile, inv_temp, log_ratio, least, normalize)
     if not with_weights:
@@ -155,7 +162,8 @@ def _overflowed(tile: Tile, inv_temp: Array, log_ratio: Array, normalize: bool) 
 
     # A careful first pass has found it already. A quick one has met inf − inf.
     nats = tile.layout.first_attempt(
-        lambda: tile.only_if(tile.has_overflowed(), from_ties), lambda: log_ratio
+        lambda: log_ratio if tile.in_logs else tile.only_if(tile.has_overflowed(), from_ties),
+        lambda: log_ratio,
     )
     invalid = jnp.isnan(nats) | ~(inv_temp >= 0)
     best, error = (

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jsoftmin._backend.elementary import divide, exp, log1p
+from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p
 from jsoftmin._base.autodiff import evaluated_by
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import Gibbs, relax
@@ -14,6 +14,8 @@ from jsoftmin._softmin.gibbs import Gibbs, relax
 
 def regret(gibbs: Gibbs) -> Array:
     """G = Σ p·δ."""
+    if gibbs.tile.in_logs:
+        return gibbs.expect(gibbs.excess)
     # Dividing last keeps the result exact at λ = 0 if the mean excess is a whole number.
     total = gibbs.tile.sum(exp(gibbs.exponent) * gibbs.tile.if_present(gibbs.excess, 0))
     mean = divide(total, gibbs.result.partition)
@@ -30,11 +32,23 @@ def divergence(gibbs: Gibbs) -> Array:
 
 def relative_sample_size(gibbs: Gibbs) -> Array:
     """1/Σ(p²/w), from the mean and variance of exp(−λδ), which have no p/w to overflow."""
+    if gibbs.tile.in_logs:
+        return _relative_sample_size_in_logs(gibbs)
     # A zero weight may lie far below the minimum.
     terms = exp(jnp.minimum(gibbs.exponent, math.log(gibbs.ceiling) / 2))
     mean = gibbs.tile.mean(terms)
     scale = jnp.where(mean == 0, 1, mean)
     return divide(mean, scale + divide(gibbs.tile.mean((terms - mean) ** 2), scale))
+
+
+def _relative_sample_size_in_logs(gibbs: Gibbs) -> Array:
+    """1/(1 + Σ w·expm1(u)²) for u = log(p/w). Where u > 0, a term is (p²/w)·expm1(−u)²."""
+    tile, u = gibbs.tile, gibbs.log_density
+    log_sizes = jnp.where(u > 0, gibbs.log_weights() + u, tile.log_mass - log(tile.total))
+    shift = jnp.maximum(tile.finite_max(log_sizes), 0)
+    terms = exp(log_sizes - shift) * expm1(jnp.where(u > 0, -u, u)) ** 2
+    size = divide(exp(-shift), exp(-shift) + tile.layout.sum(terms))
+    return jnp.where(tile.is_empty(), 0, size)
 
 
 def entropy(gibbs: Gibbs) -> Array:

@@ -17,6 +17,7 @@ from jsoftmin._criteria._lower_limit import worst_case_inv_temp
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.prior import has_weight, name_and_array
 from jsoftmin._softmin.statistics import spread
 
 
@@ -70,16 +71,17 @@ def check_goal(
 def certain_inv_temp(given: Arguments, tol: Array) -> Array:
     """The λ that holds for any future instance, whatever its costs and mask."""
     dtype = checks.working_dtype(given.costs.dtype)
-    weights, length = (None, 1) if given.length == 0 else (given.weights, given.length)
+    weights, length = (None, 1) if given.length == 0 else (given.prior(), given.length)
     if given.varies_by_instance(tol.shape) or given.varies_by_instance(given.prior_batch_shape):
         return jnp.array(jnp.inf, dtype)
-    if weights is not None:
-        weights = jnp.broadcast_to(weights.ravel().astype(dtype), (length,))
-        weights = jnp.where(jnp.isfinite(weights) & (weights > 0), weights, 0)
+    weights = jax.tree.map(jnp.ravel, weights)
+    valid = (
+        None if weights is None else has_weight(weights) & (name_and_array(weights)[1] < jnp.inf)
+    )
+    tile = Tile(Candidates(jnp.zeros(length, dtype), weights, valid, False))
     tol = tol.reshape(()).astype(dtype)
-    tile = Tile(Candidates(jnp.zeros(length, dtype), weights, None, False))
     worst = worst_case_inv_temp(tile, tol)
-    if weights is not None:  # A weight too small to count here may count once others are masked.
-        dropped = jnp.any((weights > 0) & (tile.mass == 0))
+    if valid is not None:  # A weight too small to count here may count once others are masked.
+        dropped = jnp.any(valid & (tile.log_mass == -jnp.inf))
         worst = jnp.where(dropped, divide(-math.log(jnp.finfo(dtype).tiny), tol), worst)
     return jnp.where(tol > 0, worst.reshape(()), jnp.nan)

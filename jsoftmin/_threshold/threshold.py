@@ -8,13 +8,14 @@ from jax import Array
 
 from jsoftmin._backend.elementary import divide
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.implicit import as_root
-from jsoftmin._threshold.solver import solve
+from jsoftmin._threshold.verify import solve_for
 
 PER_INSTANCE = dict.fromkeys(
     ["confidence", "groups", "sample_weight", "axis_name"],
@@ -28,8 +29,9 @@ def threshold(
     tol: Values | None = None,
     *,
     rtol: Values | None = None,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -46,6 +48,7 @@ def threshold(
       rtol: A tolerance relative to each instance's `geometry.spread`. With `tol`, both must hold.
       axis: As in `softmin`.
       weights: As in `softmin`.
+      log_weights: As in `softmin`.
       where: As in `softmin`.
       maximize: As in `softmin`.
       criterion: What `tol` limits. ``"error"`` is `relaxation_error`, and ``"regret"`` the
@@ -63,14 +66,17 @@ def threshold(
       >>> print(jsm.threshold([[0.0, 1.0], [3.0, 3.0]], 0.1).tolist())  # doctest: +ELLIPSIS
       [6.92..., 0.0]
     """
-    given = check_arguments(costs, axis, weights, where, maximize, normalize)
+    given = check_arguments(
+        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
+    )
     return _threshold(given, check_goal(given, tol, rtol, criterion, normalize))
 
 
 def solve_tile(criterion: Criterion, tile: Tile, tol: Array) -> Array:
     """The thresholds of one tile, without derivatives."""
     # With no spread, a criterion is either 0 at every λ or 0 only at λ = inf.
-    root = solve(criterion.search(tile, jnp.where(tol > 0, tol, 1)), tile.layout)
+    search = criterion.search(tile, jnp.where(tol > 0, tol, 1))
+    root = solve_for(tile.candidates, search, tile.layout)
     root = jnp.where((tol == 0) & (root > 0), jnp.inf, root)
     return jnp.where(jnp.isnan(tol), jnp.nan, divide(1, root) if criterion.limits_above else root)
 

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import along_axis
+from jsoftmin._base.checks import Axis
 from jsoftmin._softmin.arguments import check_arguments
+from jsoftmin._softmin.prior import line_up, name_and_array, one_prior, zero_weight
 
 BLOCK_ELEMENTS = (2**12, 2**15, 2**18, 2**21)
 
@@ -27,6 +28,7 @@ class Batch(NamedTuple):
       rtol: A relative tolerance in place of the shared one.
       groups: As in `calibrate`. Every batch needs them if `num_groups` is set.
       sample_weight: As in `calibrate`, on one scale. Give it with every batch or with none.
+      log_weights: The logarithm of a prior, in place of `weights`.
     """
 
     costs: Any
@@ -36,6 +38,12 @@ class Batch(NamedTuple):
     rtol: Any = None
     groups: Any = None
     sample_weight: Any = None
+    log_weights: Any = None
+
+    @property
+    def prior(self) -> Any:
+        """`weights` or `log_weights`, as the `weights` of any function; None if it has neither."""
+        return one_prior(self.weights, self.log_weights)
 
 
 def as_batch(item: Any) -> Batch:
@@ -56,7 +64,7 @@ def as_batch(item: Any) -> Batch:
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def split_shape(shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int]:
+def split_shape(shape: tuple[int, ...], axis: Axis) -> tuple[tuple[int, ...], int]:
     """The batch shape and the number of candidates. It checks `axis` without reading any cost."""
     given = jax.eval_shape(
         lambda costs: check_arguments(costs, axis, None, None, False).check_has_candidates(),
@@ -65,37 +73,43 @@ def split_shape(shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int
     return given.batch_shape, given.length
 
 
-def blocks(batch: Batch, axis: int, width: int) -> Iterator[tuple[tuple[slice, ...], Batch]]:
+def blocks(batch: Batch, axis: Axis, width: int) -> Iterator[tuple[tuple[slice, ...], Batch]]:
     """Each block's slices of the batch shape, and its instances as padded rows of this width."""
     shape = tuple(batch.costs.shape)
     batch_shape, length = split_shape(shape, axis)
-    axis, size = axis % len(shape), _block_rows(math.prod(batch_shape), width)
+    axis, size = checks.as_axes(axis, shape), _block_rows(math.prod(batch_shape), width)
+    axes = checks.axis_tuple(axis)
     # Slicing a JAX array would compile a program for each shape.
     costs = np.asarray(batch.costs) if isinstance(batch.costs, jax.Array) else batch.costs
-    strides = np.delete(getattr(costs, "strides", range(len(shape), 0, -1)), axis)
-    where = True if batch.where is None and length < width else batch.where
-    weights = batch.weights
+    strides = np.delete(getattr(costs, "strides", range(len(shape), 0, -1)), axes)
+    where = _broadcast(
+        "where", True if batch.where is None and length < width else batch.where, shape
+    )
+    (kind, weights), zero = name_and_array(batch.prior), zero_weight(batch.prior)
     if weights is not None:
-        weights = along_axis(np.asarray(checks.as_real("weights", weights)), axis, len(shape))
-    where, weights = _broadcast("where", where, shape), _broadcast("weights", weights, shape)
+        weights = np.broadcast_to(line_up(kind, np.asarray(weights), axis, shape), shape)
+        weights = weights.astype(float) if zero and weights.dtype.kind in "biu" else weights
     others = {
-        name: _broadcast(name, getattr(batch, name), batch_shape) for name in Batch._fields[3:]
+        name: _broadcast(name, getattr(batch, name), batch_shape)
+        for name in ("tol", "rtol", "groups", "sample_weight")
     }
 
     def as_rows(array: Any, window: tuple[slice, ...], fill: float) -> Any:
         if array is None:
             return None
-        part = checks.as_real("costs", array[(*window[:axis], slice(None), *window[axis:])])
-        return _padded(np.moveaxis(part, axis, -1).reshape(-1, length), (size, width), fill)
+        slices = iter(window)
+        index = tuple(slice(None) if i in axes else next(slices) for i in range(len(shape)))
+        part = np.moveaxis(checks.as_real("costs", array[index]), axes, range(-len(axes), 0))
+        return _padded(part.reshape(-1, length), (size, width), fill)
 
     for window in _windows(batch_shape, np.argsort(np.abs(strides)).tolist(), size):
-        mask, prior = as_rows(where, window, False), as_rows(weights, window, 0)
-        if prior is not None and not prior.any():  # Empty instances, not a prior of all 0.
+        mask, prior = as_rows(where, window, False), as_rows(weights, window, zero)
+        if prior is not None and (prior == zero).all():  # Empty instances, not a prior of all 0.
             mask, prior = np.zeros(prior.shape, bool), np.ones_like(prior)
         rest = {
             k: _padded(np.ravel(x[window]), (size,), 1) for k, x in others.items() if x is not None
         }
-        yield window, Batch(as_rows(costs, window, 0), mask, prior, **rest)
+        yield window, Batch(as_rows(costs, window, 0), mask, **{kind: prior}, **rest)
 
 
 def _broadcast(name: str, value: Any, shape: tuple[int, ...]) -> Any:

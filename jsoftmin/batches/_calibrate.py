@@ -6,7 +6,7 @@ from fractions import Fraction
 from jax.typing import ArrayLike
 
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.conclude import Calibration
 from jsoftmin._quantile.rule import check_rule
 from jsoftmin.batches._blocks import Batch
@@ -20,8 +20,9 @@ def calibrate_batches(
     alpha: ArrayLike | Fraction = 0.1,
     *,
     rtol: float | None = None,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     maximize: bool = False,
     criterion: str = "error",
     normalize: bool = True,
@@ -43,8 +44,9 @@ def calibrate_batches(
       tol: The tolerance τ > 0, a scalar.
       alpha: As in `calibrate`.
       rtol: As in `threshold`, a scalar.
-      axis: The axis of the candidates in each batch.
-      weights: A 1-D prior that all instances share.
+      axis: The axis of the candidates in each batch, or a tuple of axes.
+      weights: A 1-D prior that all instances share, along a single `axis`.
+      log_weights: Its logarithm, in place of `weights`.
       maximize: As in `softmin`.
       criterion: As in `calibrate`.
       normalize: As in `softmin`.
@@ -78,6 +80,7 @@ def calibrate_batches(
         tol,
         rtol=rtol,
         weights=weights,
+        log_weights=log_weights,
         maximize=maximize,
         criterion=criterion,
         normalize=normalize,

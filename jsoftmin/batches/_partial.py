@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 from jsoftmin._backend.mesh import is_on_one_cpu
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.conclude import Calibration, conclude, from_quantile
 from jsoftmin._calibrate.scores import Scores, oriented
 from jsoftmin._quantile.pool import check_pool
@@ -72,6 +72,7 @@ class PartialCalibration:
         *,
         rtol: float | None = None,
         weights: Values | None = None,
+        log_weights: Values | None = None,
         maximize: bool = False,
         criterion: str = "error",
         normalize: bool = True,
@@ -79,10 +80,10 @@ class PartialCalibration:
         max_candidates: int | None = None,
     ) -> None:
         tol, rtol = _shared("tol", tol, 0), _shared("rtol", rtol, 0)
-        prior = _shared("weights", weights, 1)
+        prior, logs = _shared("weights", weights, 1), _shared("log_weights", log_weights, 1)
         groups = None if num_groups is None else checks.static_integer("num_groups", num_groups, 1)
         self._settings = Settings(
-            tol, rtol, prior, bool(maximize), criterion, bool(normalize), groups
+            tol, rtol, prior, bool(maximize), criterion, bool(normalize), groups, logs
         )
         self._pads = max_candidates is not None
         self._width = (
@@ -96,7 +97,7 @@ class PartialCalibration:
         self._varies = False  # Whether any batch came with its own prior or tolerance.
         self._sources: set[str] = set()  # Two results that share one of these share instances.
         self._device_shapes: set[tuple[int, ...]] = set()
-        width = self._width or len(prior or [0])
+        width = self._width or len(prior or logs or [0])
         self._settings.check(Batch(np.zeros(width), tol=1 if tol is rtol is None else None))
 
     @property
@@ -108,7 +109,7 @@ class PartialCalibration:
         self,
         batch: Values | Batch,
         *,
-        axis: int = -1,
+        axis: Axis = -1,
         on_read: Callable[[int], object] | None = None,
     ) -> None:
         """Solves a batch, and keeps no reference to it.
@@ -130,8 +131,9 @@ class PartialCalibration:
         check_count(self.num_instances + math.prod(batch_shape))
         check_pool(batch_shape, batch.groups, self._settings.num_groups, batch.sample_weight)
         width, dtype = self._width or length, working_type(batch.costs.dtype)
+        extras = batch.groups, batch.sample_weight
         none = Kept(
-            np.zeros(0, dtype), *(x if x is None else np.zeros(0, np.int32) for x in batch[-2:])
+            np.zeros(0, dtype), *(x if x is None else np.zeros(0, np.int32) for x in extras)
         )
         self._check_like(none, length)
 
@@ -146,13 +148,13 @@ class PartialCalibration:
                 on_read(read)
         with _LOCK:
             self._check_like(none, length)  # Another thread may have added the first batch.
-            varies = any(x is not None for x in (batch.weights, batch.tol, batch.rtol))
+            varies = any(x is not None for x in (batch.prior, batch.tol, batch.rtol))
             self._take(parts or [none], width, varies)
             if self._size and not self._sources:
                 self._sources.add(uuid.uuid4().hex)
 
     def extend(
-        self, batches: Iterable[Values | Batch], *, axis: int = -1, progress: bool = True
+        self, batches: Iterable[Values | Batch], *, axis: Axis = -1, progress: bool = True
     ) -> None:
         """Adds each batch. If one is bad, the error gives its position and those before it stay.
 
@@ -193,7 +195,7 @@ class PartialCalibration:
         with _LOCK:
             theirs = other._meaning()
             differences = [
-                name if name == "weights" else f"{name} ({value!r} here, {theirs[name]!r} there)"
+                name if "weights" in name else f"{name} ({value!r} here, {theirs[name]!r} there)"
                 for name, value in self._meaning().items()
                 if theirs.get(name, value) != value
             ]
@@ -283,8 +285,7 @@ class PartialCalibration:
 
     def __repr__(self) -> str:
         shown = {"num_instances": self.num_instances, **self._meaning()}
-        if shown["weights"] is not None:
-            shown["weights"] = np.array(shown["weights"])
+        shown |= {name: np.array(x) for name, x in shown.items() if isinstance(x, list)}
         fields = ", ".join(f"{name}={x!r}" for name, x in shown.items() if x is not None)
         return f"PartialCalibration({fields})"
 
@@ -353,13 +354,15 @@ def _conclude(given: Arguments, goal: Goal, roots: Array, rule: Rule) -> Calibra
     )
 
 
-def _count_ahead(batches: Iterable[Any], axis: int) -> int | None:
+def _count_ahead(batches: Iterable[Any], axis: Axis) -> int | None:
     """The number of instances, if their shapes tell it without any being read."""
     if not isinstance(batches, list | tuple):
         return None
     try:
         shapes = [(x.costs if isinstance(x, Batch) else x).shape for x in batches]
-        return sum(math.prod(shape) // max(shape[axis], 1) for shape in shapes)
+        return sum(
+            math.prod(np.delete(shape, checks.axis_tuple(axis)).tolist()) for shape in shapes
+        )
     except (AttributeError, IndexError, TypeError):
         return None
 

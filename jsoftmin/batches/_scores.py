@@ -13,8 +13,10 @@ import numpy as np
 from jax import Array
 
 from jsoftmin._base import checks
+from jsoftmin._base.checks import Axis
 from jsoftmin._calibrate.scores import describe_cost, refuse_bad_costs, thresholds_and_counted
 from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin.batches._blocks import Batch, blocks
 
@@ -43,12 +45,13 @@ class Settings:
     criterion: str
     normalize: bool
     num_groups: int | None
+    log_weights: list[float] | None = None
     masks_infinite_costs: bool = False
 
-    def check(self, batch: Batch, axis: int = -1) -> tuple[Arguments, Goal]:
+    def check(self, batch: Batch, axis: Axis = -1) -> tuple[Arguments, Goal]:
         """The checked arguments of a batch that fits in memory."""
-        shared = None if self.weights is None else np.array(self.weights)
-        weights = shared if batch.weights is None else batch.weights
+        source = self if batch.prior is None else batch
+        weights = one_prior(source.weights, source.log_weights)
         tol = self.tol if batch.tol is None else batch.tol
         rtol = self.rtol if batch.rtol is None else batch.rtol
         given = check_arguments(
@@ -57,7 +60,7 @@ class Settings:
         return given, check_goal(given, tol, rtol, self.criterion, self.normalize)
 
 
-def solve_whole(settings: Settings, batch: Batch, axis: int) -> Iterator[tuple[Kept, int]]:
+def solve_whole(settings: Settings, batch: Batch, axis: Axis) -> Iterator[tuple[Kept, int]]:
     """As `solve_blocks`, for a batch that is solved on the devices where it lies."""
     given, goal = settings.check(batch, axis)
     roots, counted = map(np.asarray, _solve(given, goal, settings.masks_infinite_costs))
@@ -67,7 +70,7 @@ def solve_whole(settings: Settings, batch: Batch, axis: int) -> Iterator[tuple[K
 
 
 def solve_blocks(
-    settings: Settings, batch: Batch, axis: int, width: int
+    settings: Settings, batch: Batch, axis: Axis, width: int
 ) -> Iterator[tuple[Kept, int]]:
     """For each block, what its instances leave behind and how many were read.
 

@@ -13,10 +13,11 @@ from jax import Array, lax
 from jsoftmin._backend.elementary import over_inv_temp
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import along_axis, with_rank
-from jsoftmin._base.checks import MAX_COUNT, Values
+from jsoftmin._base.checks import MAX_COUNT, Axis, Values
 from jsoftmin._base.margins import noise
 from jsoftmin._base.sums import Sum, prefixes, total
 from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.prior import Prior, has_weight
 from jsoftmin.experts._standing import Standing
 
 
@@ -62,16 +63,16 @@ class Rule(abc.ABC):
 
     Attributes:
       inv_temp: The rate λ; NaN if it was traced and voids the guarantee.
-      prior: The `weights` that the rule was made with.
+      prior: The `weights` or `log_weights` that the rule was made with.
       where: Its mask of experts.
       axis: The axis of the experts in one round's losses.
       maximize: Whether the losses are rewards.
     """
 
     inv_temp: Array
-    prior: Array | None
+    prior: Prior | None
     where: Array | None
-    axis: int = dataclasses.field(metadata={"static": True})
+    axis: Axis = dataclasses.field(metadata={"static": True})
     maximize: bool = dataclasses.field(metadata={"static": True})
     # JAX finds two dataclasses with the same fields equal as trees, so its caches may mix them up.
     kind: str = dataclasses.field(default="", kw_only=True, repr=False, metadata={"static": True})
@@ -184,7 +185,9 @@ class Rule(abc.ABC):
                 if rule.where is not None:
                     valid = valid | ~rule.where
                 if rule.prior is not None:
-                    valid = valid | (along_axis(rule.prior, given.axis, given.costs.ndim) == 0)
+                    valid = valid | ~along_axis(
+                        has_weight(rule.prior), given.axis, given.costs.ndim
+                    )
                 checks.require(self._input, rule._quoted(values), valid, rule._allowed())
         return checks.as_floats(self._input, inputs)
 
@@ -280,11 +283,7 @@ def standing_of(rule: Rule, given: Arguments, state: State) -> Standing:
 
 
 def _expert_sum(given: Arguments, state: State) -> Sum:
-    return Sum(*(jnp.moveaxis(x, given.axis, -1) for x in (given.costs, state.expert_residual)))
-
-
-def _restore_axis(given: Arguments, x: Array) -> Array:
-    return jnp.moveaxis(x, -1, given.axis - given.costs.ndim)
+    return Sum(given.move_axis(given.costs), given.move_axis(state.expert_residual))
 
 
 def _concrete(tree: Any) -> Any:
@@ -297,15 +296,13 @@ class _Round:
     """The inputs with the experts last, an event axis first, and 0 where they do not count."""
 
     def __init__(self, rule: Rule, given: Arguments, now: Standing, inputs: Array) -> None:
-        axis = given.axis - given.costs.ndim
-        allowed = jnp.moveaxis(rule._allows(inputs), axis, -1)
-        mass, where = now.tile.mass, now.candidates.where
-        present = True if mass is None else with_rank(mass > 0, allowed.ndim)
-        self.is_invalid = (present & ~allowed).any(-1)
+        allowed, where = given.move_axis(rule._allows(inputs)), now.candidates.where
+        present = now.tile.if_present(jnp.ones_like(now.candidates.costs, bool), False)
+        self.is_invalid = (with_rank(present, allowed.ndim) & ~allowed).any(-1)
         self.is_masked = False if where is None else with_rank(~where, allowed.ndim)
         self.counts = allowed if where is None else allowed & ~self.is_masked
         self.input_dtype, self.event_rank = inputs.dtype, rule._event_rank
-        inputs = jnp.moveaxis(jnp.moveaxis(inputs, -1, 0) if self.event_rank else inputs, axis, -1)
+        inputs = given.move_axis(jnp.moveaxis(inputs, -1, 0) if self.event_rank else inputs)
         counts = with_rank(self.counts, inputs.ndim)
         self.inputs = jnp.where(counts, inputs.astype(now.tile.dtype), 0)
 
@@ -335,7 +332,7 @@ def _play(
     terms = jnp.where(invalid[..., None], jnp.nan, terms)
     before, end = prefixes(start, terms) if many else (start, total(start, terms[None]))
     if lost is not None:
-        lost = jnp.where(played.counts, jnp.moveaxis(lost, first.candidates.origin, -1), 0)
+        lost = jnp.where(played.counts, given.move_axis(lost), 0)
         lost = with_rank(lost, end.value.ndim + 1).astype(terms.dtype)
         end = total(end, lost)
         before = Sum(before.value, before.residual + (lost.cumsum(0) - lost if many else 0))
@@ -351,11 +348,11 @@ def _play(
         own = _telescoped(own, state, first, Standing(given.candidates(), end, rule.inv_temp))
     count = jnp.minimum(len(inputs) if many else 1, MAX_COUNT - state.num_rounds)
     history = History(
-        _restore_axis(given, standing.weights),
+        given.restore_axis(standing.weights),
         None if prediction is None else played.as_given(prediction),
         loss,
     )
-    value, residual = (_restore_axis(given, x) for x in end)
+    value, residual = (given.restore_axis(x) for x in end)
     return history, State(state.num_rounds + count, value, residual, own.value, own.residual)
 
 
@@ -377,7 +374,7 @@ def _prediction(rule: PredictionRule, given: Arguments, state: State, inputs: Ar
 
 @jax.jit
 def _weights(rule: Rule, given: Arguments, state: State) -> Array:
-    return _restore_axis(given, standing_of(rule, given, state).weights)
+    return given.restore_axis(standing_of(rule, given, state).weights)
 
 
 @jax.jit
@@ -387,7 +384,7 @@ def _regret(rule: Rule, given: Arguments, state: State) -> Array:
     regret = (own.value - theirs.value) + (own.residual - theirs.residual)
     regret = standing.tile.if_present(standing.candidates.signed(regret), -jnp.inf)
     regret = jnp.where(jnp.isinf(theirs.value), -jnp.inf, regret)
-    return _restore_axis(given, jnp.where(jnp.isnan(own.value), jnp.nan, regret))
+    return given.restore_axis(jnp.where(jnp.isnan(own.value), jnp.nan, regret))
 
 
 @jax.jit
@@ -395,9 +392,9 @@ def _regret_bound(rule: Rule, given: Arguments, state: State) -> Array:
     standing = standing_of(rule, given, state)
     bound = over_inv_temp(standing.log_inverse_prior(), standing.inv_temp)
     bound += rule._overhead(state.num_rounds, standing.inv_temp)
-    regret = jnp.moveaxis(_regret(rule, given, state), given.axis, -1)
+    regret = given.move_axis(_regret(rule, given, state))
     bound = _allow_for_rounding(bound, regret, standing, state)
-    return _restore_axis(given, jnp.where(standing.is_invalid()[..., None], jnp.nan, bound))
+    return given.restore_axis(jnp.where(standing.is_invalid()[..., None], jnp.nan, bound))
 
 
 @jax.jit

@@ -10,8 +10,9 @@ from jax import Array
 
 from jsoftmin._backend.elementary import exp, log, log1p
 from jsoftmin._base import checks
-from jsoftmin._base.checks import MAX_COUNT, Values
+from jsoftmin._base.checks import MAX_COUNT, Axis, Values
 from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin.experts._rule import LossRule, PredictionRule, State, standing_of
 from jsoftmin.experts._standing import Standing
 
@@ -21,8 +22,9 @@ _ROUNDING = 1e-6  # A limit computed in float32 may exceed ours by this share, a
 def exponential_weights(
     inv_temp: Values,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> LossRule:
@@ -35,9 +37,10 @@ def exponential_weights(
 
     Args:
       inv_temp: The rate λ ≥ 0. A scalar, or one for each instance.
-      axis: The axis of the experts in one round's losses. All others are batch axes.
+      axis: The axis of the experts in one round's losses, or a tuple. The rest are batch axes.
       weights: The prior π, non-negative and normalised here. It is 1-D along `axis`, or
         broadcasts to one round's losses. The default is uniform.
+      log_weights: log π, in place of `weights`.
       where: A Boolean mask that broadcasts to one round's losses. A masked expert does not exist.
       maximize: The losses are rewards, which mirrors every sign and infinity.
 
@@ -47,7 +50,7 @@ def exponential_weights(
       >>> print(history.weights[1], f"{state.learner_loss:.4f}")
       [1. 0.] 2.6931
     """
-    return _AnyLoss(_rate(inv_temp), *_experts(weights, where), axis, bool(maximize))
+    return _AnyLoss(_rate(inv_temp), *_experts(weights, log_weights, where), axis, bool(maximize))
 
 
 def bounded_loss(
@@ -55,8 +58,9 @@ def bounded_loss(
     *,
     low: Values = 0.0,
     high: Values = 1.0,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> "BoundedLoss":
@@ -75,7 +79,9 @@ def bounded_loss(
     """
     low, high, width = _interval(low, high)
     rate = _rate(inv_temp, is_bad=width != width)
-    return BoundedLoss(rate, *_experts(weights, where), axis, bool(maximize), low, high)
+    return BoundedLoss(
+        rate, *_experts(weights, log_weights, where), axis, bool(maximize), low, high
+    )
 
 
 def tuned_inv_temp(
@@ -109,8 +115,9 @@ def squared_loss(
     *,
     low: Values = 0.0,
     high: Values = 1.0,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
 ) -> PredictionRule:
     """The average prediction under the loss (y − a)², for predictions and outcomes in [low, high].
@@ -126,15 +133,16 @@ def squared_loss(
     """
     low, high, width = _interval(low, high)
     rate = _rate(inv_temp, 0.5 / width / width, "1/(2·(high − low)²)")
-    return _SquaredLoss(rate, *_experts(weights, where), axis, False, low, high)
+    return _SquaredLoss(rate, *_experts(weights, log_weights, where), axis, False, low, high)
 
 
 def logistic_loss(
     inv_temp: Values | None = None,
     *,
     max_score: Values,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
 ) -> PredictionRule:
     """The average score under the loss log(1 + exp(−(2y − 1)·s)), for y in {0, 1}.
@@ -153,14 +161,15 @@ def logistic_loss(
     high = _scalar("max_score", max_score)
     high = _checked("max_score", high, (high > 0) & (high < np.inf), "positive and finite")
     rate = _rate(inv_temp, _namespace(high).exp(-high), "exp(−max_score)")
-    return _LogisticLoss(rate, *_experts(weights, where), axis, False, -high, high)
+    return _LogisticLoss(rate, *_experts(weights, log_weights, where), axis, False, -high, high)
 
 
 def log_loss(
     inv_temp: Values = 1.0,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
 ) -> PredictionRule:
     """The sequential mixture q = Σ w·p under the loss −log q(x).
@@ -178,7 +187,7 @@ def log_loss(
       1.3863 [0.5 0.5]
     """
     rate = _rate(inv_temp, 1.0, "the rate of the Bayesian mixture")
-    return _LogLoss(rate, *_experts(weights, where), axis, False)
+    return _LogLoss(rate, *_experts(weights, log_weights, where), axis, False)
 
 
 @jax.tree_util.register_dataclass
@@ -226,7 +235,7 @@ class BoundedLoss(_InRange, LossRule):
     high: Array
 
     def sample(self, key: Array, state: State) -> Array:
-        """Draws the expert to follow next; −1 for an instance that is empty or invalid."""
+        """Draws the expert to follow next, as a flat index; −1 for an empty or invalid instance."""
         return _sample(self, self._check_state(state), state, key)
 
     def _own_loss(self, standing: Standing, losses: Array, prediction: Any, outcomes: Any) -> Array:
@@ -354,9 +363,9 @@ def _rate(inv_temp: Any, limit: Any = None, formula: str = "", is_bad: Any = Fal
     return _namespace(rate, is_bad).where(is_bad, np.nan, rate)
 
 
-def _experts(weights: Values | None, where: Values | None) -> tuple[Any, Any]:
+def _experts(
+    weights: Values | None, log_weights: Values | None, where: Values | None
+) -> tuple[Any, Any]:
     """The prior and the mask as arrays. They are checked against a state, which gives the shape."""
-    return (
-        None if weights is None else checks.as_real("weights", weights),
-        None if where is None else checks.as_real("where", where),
-    )
+    mask = None if where is None else checks.as_real("where", where)
+    return one_prior(weights, log_weights), mask

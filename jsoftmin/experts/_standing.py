@@ -50,9 +50,7 @@ class Standing:
 
     def log_inverse_prior(self) -> Array:
         """log(1/π), which is +inf for an absent expert."""
-        mass = self.tile.weighted(jnp.ones_like(self.candidates.costs))
-        nats = log(divide(self.tile.total, self.tile.if_present(mass, 1)))
-        return self.tile.if_present(nats, jnp.inf)
+        return log(self.tile.total) - self.tile.log_mass + jnp.zeros_like(self.candidates.costs)
 
     def softmin(self) -> tuple[Array, Array]:
         """−log(Σ π·exp(−λL))/λ as a large and a small term, whose sum would lose digits."""

@@ -18,6 +18,7 @@ from jsoftmin._quantile.smooth import smooth_quantile
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.operators import gibbs_weights, log_gibbs_weights, softmin
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal
 from jsoftmin.layer._penalties import guarded_thresholds
 from jsoftmin.layer._running import pooled_axes, update
@@ -40,6 +41,7 @@ def apply(
     *,
     training: bool,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     log_inv_temp: ArrayLike | None = None,
 ) -> tuple[Array, State]:
@@ -52,6 +54,7 @@ def apply(
       training: If true, the batch updates the temperature before it is used, and any certification
         ends. Empty and invalid instances are left out of the update. If false, the state is frozen.
       weights: As in `softmin`.
+      log_weights: As in `softmin`.
       where: As in `softmin`.
       log_inv_temp: The parameter of a learned temperature, which starts at `init_log_inv_temp`.
 
@@ -72,8 +75,9 @@ def apply(
     check_state(settings, state, frozen=not training)
     check_parameter(settings, log_inv_temp)
     # λ depends on the gaps alone, and they can be kept where the costs' level must be rounded.
-    given = settings.check(costs, weights, where)
-    level = settings.check(costs, weights, where, True) if settings.output == "value" else given
+    prior = one_prior(weights, log_weights)
+    given = settings.check(costs, prior, where)
+    level = settings.check(costs, prior, where, True) if settings.output == "value" else given
     if not training or settings.temperature == "fixed":
         return _evaluate(settings, state, given, level, log_inv_temp), state
     return _train(settings, state, given, level, log_inv_temp, pooled_axes(settings, state, given))

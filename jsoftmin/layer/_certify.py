@@ -20,6 +20,7 @@ from jsoftmin._calibrate.scores import Scores, or_raise, with_counted
 from jsoftmin._quantile.pool import Pool, check_pool
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin.layer._apply import frozen_inv_temp
 from jsoftmin.layer._penalties import excess_of, guarded_thresholds, typical_spread
 from jsoftmin.layer._running import pooled_axes, with_typical
@@ -46,6 +47,7 @@ def calibrate(
     costs: Values,
     *,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     confidence: ArrayLike | None = None,
     sample_weight: Values | None = None,
@@ -64,6 +66,7 @@ def calibrate(
       state: The layer's state, which may be fresh.
       costs: The held-out instances.
       weights: As in `softmin`.
+      log_weights: As in `softmin`.
       where: As in `softmin`.
       confidence: As in `jsoftmin.calibrate`.
       sample_weight: As in `jsoftmin.calibrate`.
@@ -84,7 +87,7 @@ def calibrate(
     check_state(settings, state)
     if test_weight is not None:
         checks.as_scalar("test_weight", test_weight, "A layer holds one λ, so pass the largest.")
-    given = settings.check(costs, weights, where)
+    given = settings.check(costs, one_prior(weights, log_weights), where)
     options: Any = {"sample_weight": sample_weight, "test_weight": test_weight}
     axes = _pooled_if_mapped(settings, state, given)
     rule = check_rule(given.batch_shape, settings.alpha, confidence, axis_name=axes, **options)
@@ -99,6 +102,7 @@ def tolerance(
     costs: Values | None = None,
     *,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
 ) -> Array:
     """The tolerance of each instance, or with no `costs`, the one that all instances share.
@@ -112,7 +116,9 @@ def tolerance(
     """
     check_state(settings, state, frozen=True)
     if costs is not None:
-        return _tolerance(settings, state, settings.check(costs, weights, where))
+        return _tolerance(
+            settings, state, settings.check(costs, one_prior(weights, log_weights), where)
+        )
     goal = settings.goal(state.step)
     shared = _or_reported(settings, state, jnp.nan if goal.rtol is not None else goal.tol)
     if checks.has_known_nan(shared):
@@ -129,6 +135,7 @@ def coverage(
     costs: Values,
     *,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     sample_weight: Values | None = None,
     log_inv_temp: ArrayLike | None = None,
@@ -136,7 +143,7 @@ def coverage(
     """`jsoftmin.coverage` at the layer's λ and its `tolerance`. See `apply` for the arguments."""
     check_state(settings, state, frozen=True)
     check_parameter(settings, log_inv_temp)
-    given = settings.check(costs, weights, where)
+    given = settings.check(costs, one_prior(weights, log_weights), where)
     axes = _pooled_if_mapped(settings, state, given)
     pool = check_pool(given.batch_shape, sample_weight=sample_weight, axis_name=axes)
     return _coverage(settings, state, given, log_inv_temp, pool)

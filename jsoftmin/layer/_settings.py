@@ -13,11 +13,12 @@ from jax.typing import ArrayLike
 
 from jsoftmin._backend.mesh import AxisName, axis_names
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._criteria import get_criterion
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.rank import check_alpha, required_instances
 from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.prior import GivenPrior
 from jsoftmin._threshold.goal import Goal, check_goal
 
 DEFAULT_RTOL = 0.2
@@ -60,7 +61,7 @@ class Settings:
     temperature: Temperature = dataclasses.field(metadata={"static": True})
     gradient: Gradient = dataclasses.field(metadata={"static": True})
     output: Output = dataclasses.field(metadata={"static": True})
-    axis: int = dataclasses.field(metadata={"static": True})
+    axis: Axis = dataclasses.field(metadata={"static": True})
     maximize: bool = dataclasses.field(metadata={"static": True})
     axis_name: AxisName = dataclasses.field(metadata={"static": True})
     window: int = dataclasses.field(metadata={"static": True})
@@ -84,7 +85,7 @@ class Settings:
         return Goal(tol, rtol, self.limited)
 
     def check(
-        self, costs: Values, weights: Values | None, where: Values | None, keep_level: bool = False
+        self, costs: Values, weights: GivenPrior, where: Values | None, keep_level: bool = False
     ) -> Arguments:
         """Checks the arguments of a call."""
         get_criterion(self.criterion, self.normalize, has_prior=weights is not None)
@@ -105,7 +106,7 @@ def configure(
     inv_temp: ArrayLike | None = None,
     gradient: Gradient = "stop",
     output: Output = "value",
-    axis: int = -1,
+    axis: Axis = -1,
     maximize: bool = False,
     axis_name: AxisName = None,
     window: int | None = None,
@@ -176,7 +177,7 @@ def configure(
         temperature=temperature,
         gradient=gradient,
         output=output,
-        axis=checks.static_integer("axis", axis),
+        axis=axes[0] if len(axes := checks.axis_tuple(axis)) == 1 else axes,
         maximize=bool(maximize),
         axis_name=None if axis_name is None else axis_names(axis_name),
         window=_check_window(window, alpha),

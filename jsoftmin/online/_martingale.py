@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 from jsoftmin._backend.elementary import divide, log, log1p
 from jsoftmin._backend.mesh import gathered
 from jsoftmin._base import checks
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.scores import Scores
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin.online._stream import (
     Stream,
     check_between,
@@ -98,6 +99,7 @@ class Martingale:
         *,
         where: Values | None = None,
         weights: Values | None = None,
+        log_weights: Values | None = None,
     ) -> tuple[Array, MartingaleState]:
         """Bets on each of one step's instances, in a random order.
 
@@ -106,6 +108,7 @@ class Martingale:
           state: The state after the last step.
           where: As in `softmin`.
           weights: This step's prior, if it changes.
+          log_weights: Likewise.
 
         Returns:
           The logarithm of the martingale, and the next state, whose `alarm` is the verdict. If
@@ -115,7 +118,9 @@ class Martingale:
           ValueError: If a concrete cost is NaN or −inf.
         """
         state = check_state(state, MartingaleState)
-        return _update(self.false_alarm, self.stream.read(costs, where, weights), state)
+        return _update(
+            self.false_alarm, self.stream.read(costs, where, one_prior(weights, log_weights)), state
+        )
 
 
 def martingale(
@@ -126,8 +131,9 @@ def martingale(
     criterion: str = "error",
     normalize: bool = True,
     memory: int = 256,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     maximize: bool = False,
 ) -> Martingale:
     """Raises an alarm when the thresholds drift, upwards or downwards.
@@ -151,6 +157,7 @@ def martingale(
         proportional to it. The rate holds at any size; p-values resolve about 1/`memory`.
       axis: As in `softmin`, for one step's costs.
       weights: As in `softmin`, for the whole stream.
+      log_weights: Likewise.
       maximize: As in `softmin`.
 
     References:
@@ -166,7 +173,9 @@ def martingale(
       True
     """
     return Martingale(
-        check_stream(tol, rtol, weights, criterion, normalize, axis, maximize),
+        check_stream(
+            tol, rtol, one_prior(weights, log_weights), criterion, normalize, axis, maximize
+        ),
         check_between("false_alarm", false_alarm, 0, 1, "strictly between 0 and 1"),
         checks.static_integer("memory", memory, 1),
     )

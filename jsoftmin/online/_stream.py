@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from jsoftmin._base import checks
-from jsoftmin._base.checks import MAX_COUNT, Values
+from jsoftmin._base.checks import MAX_COUNT, Axis, Values
 from jsoftmin._calibrate.scores import Scores, or_raise, threshold_scores
 from jsoftmin._criteria import get_criterion
 from jsoftmin._quantile.rank import check_count
 from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.prior import GivenPrior
 from jsoftmin._threshold.goal import Goal, check_goal
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ class Stream:
     weights: Any
     criterion: str = dataclasses.field(metadata={"static": True})
     normalize: bool = dataclasses.field(metadata={"static": True})
-    axis: int = dataclasses.field(metadata={"static": True})
+    axis: Axis = dataclasses.field(metadata={"static": True})
     maximize: bool = dataclasses.field(metadata={"static": True})
 
     @property
@@ -38,11 +39,11 @@ class Stream:
         """Whether a λ must be at most the threshold, and not at least."""
         return get_criterion(self.criterion, self.normalize).limits_above
 
-    def worst_case(self, like: Values, weights: Values | None) -> Array:
+    def worst_case(self, like: Values, weights: GivenPrior) -> Array:
         """The certain λ for costs in the shape and type of `like`."""
         return _worst_case(*self._check(like, None, weights), weights is not None)
 
-    def read(self, costs: Values, where: Values | None, weights: Values | None) -> Scores:
+    def read(self, costs: Values, where: Values | None, weights: GivenPrior) -> Scores:
         """Solves one step's instances. A concrete bad cost raises."""
         given, goal = self._check(costs, where, weights)
         scores = _read(given, goal, weights is not None)
@@ -50,7 +51,7 @@ class Stream:
         return scores
 
     def _check(
-        self, costs: Values, where: Values | None, weights: Values | None
+        self, costs: Values, where: Values | None, weights: GivenPrior
     ) -> tuple[Arguments, Goal]:
         if weights is not None and self.weights is not None:
             raise ValueError(
@@ -65,17 +66,17 @@ class Stream:
 def check_stream(
     tol: Values | None,
     rtol: Values | None,
-    weights: Values | None,
+    weights: GivenPrior,
     criterion: str,
     normalize: bool,
-    axis: int,
+    axis: Axis,
     maximize: bool,
 ) -> Stream:
     """Checks what can be checked without costs."""
     get_criterion(criterion, normalize, weights is not None)
-    tol, rtol, weights = (
+    tol, rtol = (
         None if value is None else checks.as_real(name, value)
-        for name, value in [("tol", tol), ("rtol", rtol), ("weights", weights)]
+        for name, value in [("tol", tol), ("rtol", rtol)]
     )
     return Stream(tol, rtol, weights, criterion, bool(normalize), axis, bool(maximize))
 

@@ -14,11 +14,12 @@ from jsoftmin._backend.elementary import divide, exp, log
 from jsoftmin._backend.mesh import AxisName, axis_names
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import is_positive_and_finite, with_rank
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Axis, Values
 from jsoftmin._base.margins import noise
 from jsoftmin._base.sums import Sum, total
 from jsoftmin._calibrate.scores import Scores, shared_worst_case
 from jsoftmin._quantile.pool import Pool, Sample, check_pool
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin.online._stream import (
     Stream,
     check_between,
@@ -83,7 +84,12 @@ class Tracker:
         return () if self.num_groups is None else (self.num_groups,)
 
     def init(
-        self, like: Values, inv_temp: ArrayLike | None = None, *, weights: Values | None = None
+        self,
+        like: Values,
+        inv_temp: ArrayLike | None = None,
+        *,
+        weights: Values | None = None,
+        log_weights: Values | None = None,
     ) -> TrackerState:
         """The state before the first step.
 
@@ -92,10 +98,11 @@ class Tracker:
             If the number varies, give the largest.
           inv_temp: The first λ, such as `calibrate`'s. The default and limit is the worst case.
           weights: If `update` will get a prior for each step, any one of them.
+          log_weights: Likewise.
         """
         array = checks.as_example(like, "candidates")
         stream = dataclasses.replace(self.stream, axis=-1) if array.ndim == 1 else self.stream
-        worst = stream.worst_case(array, weights)
+        worst = stream.worst_case(array, one_prior(weights, log_weights))
         if inv_temp is None:
             return _init(self, worst, worst)
         start = checks.as_real("inv_temp", inv_temp)
@@ -111,6 +118,7 @@ class Tracker:
         *,
         where: Values | None = None,
         weights: Values | None = None,
+        log_weights: Values | None = None,
         groups: Values | None = None,
         sample_weight: Values | None = None,
     ) -> tuple[Array, TrackerState]:
@@ -121,6 +129,7 @@ class Tracker:
           state: The state whose `inv_temp` was used on these costs.
           where: As in `softmin`.
           weights: This step's prior, if it changes. The worst case is then +inf.
+          log_weights: Likewise.
           groups: Each instance's group, from 0, if the tracker has `num_groups`.
           sample_weight: Each instance's weight in this step's share, and so in the guarantee.
 
@@ -133,7 +142,7 @@ class Tracker:
           ValueError: If a concrete cost is NaN or −inf.
         """
         state = check_state(state, TrackerState, self._shape)
-        scores = self.stream.read(costs, where, weights)
+        scores = self.stream.read(costs, where, one_prior(weights, log_weights))
         options = groups, self.num_groups, sample_weight, self.axis_name
         return _update(self, scores, state, check_pool(scores.values.shape, *options))
 
@@ -169,8 +178,9 @@ def tracker(
     normalize: bool = True,
     step_size: ArrayLike = 0.02,
     scale: ArrayLike | None = None,
-    axis: int = -1,
+    axis: Axis = -1,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     maximize: bool = False,
     num_groups: int | None = None,
     axis_name: AxisName = None,
@@ -196,6 +206,7 @@ def tracker(
         of about the last 1/η steps' thresholds.
       axis: As in `softmin`, for one step's costs.
       weights: As in `softmin`, for the whole stream.
+      log_weights: Likewise.
       maximize: As in `softmin`.
       num_groups: Track one λ for each group. A group's steps are those that hold an instance of it.
       axis_name: As in `calibrate`, for `Tracker.update`.
@@ -210,7 +221,9 @@ def tracker(
     """
     rate = float(alpha) if isinstance(alpha, Fraction) else alpha
     return Tracker(
-        check_stream(tol, rtol, weights, criterion, normalize, axis, maximize),
+        check_stream(
+            tol, rtol, one_prior(weights, log_weights), criterion, normalize, axis, maximize
+        ),
         check_between("alpha", rate, 0, 1, "strictly between 0 and 1 (0.1 for 90% coverage)"),
         check_between("step_size", step_size, 0, 1, "strictly between 0 and 1 (it has no units)"),
         None if scale is None else check_between("scale", scale, 0, np.inf, "positive and finite"),

@@ -21,6 +21,7 @@ from jsoftmin._quantile.pool import Pool, check_pool
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import relax
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.implicit import as_root
 from jsoftmin._threshold.threshold import PER_INSTANCE
@@ -34,6 +35,7 @@ def pairwise_softmin(
     inv_temp: Values,
     *,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | PairFunction | None = None,
     maximize: bool = False,
     normalize: bool = True,
@@ -50,6 +52,7 @@ def pairwise_softmin(
       y: The m candidates, likewise.
       inv_temp: λ ≥ 0. A scalar, or one for each instance.
       weights: The prior w. It is 1-D over `y`, or broadcasts to (n, m).
+      log_weights: As in `softmin`.
       where: A Boolean mask that broadcasts to (n, m), or a function ``where(x[i], y[j])``.
       maximize: As in `softmin`.
       normalize: As in `softmin`.
@@ -65,7 +68,9 @@ def pairwise_softmin(
       >>> print(f"{values[0]:.4f} {values[1]:.4f}")
       0.4778 3.4778
     """
-    matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
+    matrix = check_matrix(
+        cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
+    )
     return _softmin(matrix, matrix.outline.check_inv_temp(inv_temp), bool(normalize))
 
 
@@ -78,6 +83,7 @@ def threshold(
     *,
     rtol: Values | None = None,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | PairFunction | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -95,7 +101,9 @@ def threshold(
       >>> print(f"{found[0]:.2f} {found[1]:.2f}")
       6.92 0.00
     """
-    matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
+    matrix = check_matrix(
+        cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
+    )
     return _threshold(matrix, check_goal(matrix.outline, tol, rtol, criterion, normalize))
 
 
@@ -108,6 +116,7 @@ def calibrate(
     *,
     rtol: Values | None = None,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | PairFunction | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -136,7 +145,9 @@ def calibrate(
       >>> print(f"{result.inv_temp:.2f} of {result.worst_case:.2f}, rank {result.rank}")
       5.74 of 6.93, rank 18
     """
-    matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
+    matrix = check_matrix(
+        cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
+    )
     goal = check_goal(matrix.outline, tol, rtol, criterion, normalize)
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
     result, roots = _calibrate(matrix, goal, check_rule(matrix.shape[:1], alpha, *options))
@@ -155,6 +166,7 @@ def coverage(
     *,
     rtol: Values | None = None,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | PairFunction | None = None,
     maximize: bool = False,
     criterion: str = "error",
@@ -175,7 +187,9 @@ def coverage(
       >>> print(pairwise.coverage(lambda a, b: a * b, x, y, 2.0, tol=0.1))
       0.5
     """
-    matrix = check_matrix(cost_fn, x, y, weights, where, maximize, normalize)
+    matrix = check_matrix(
+        cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
+    )
     pool = check_pool(matrix.shape[:1], groups, num_groups, sample_weight, axis_name)
     goal = check_goal(matrix.outline, tol, rtol, criterion, normalize)
     return _coverage(matrix, matrix.outline.check_inv_temp(inv_temp), goal, pool)

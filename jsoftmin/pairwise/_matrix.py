@@ -26,8 +26,9 @@ from jsoftmin._base import checks
 from jsoftmin._base.arrays import with_rank
 from jsoftmin._base.autodiff import evaluated_by
 from jsoftmin._base.checks import Values
-from jsoftmin._softmin.arguments import Arguments, check_weights
+from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.prior import GivenPrior, Prior, check_prior, has_weight
 
 T = TypeVar("T")
 PairFunction: TypeAlias = Callable[[Any, Any], Any]
@@ -61,7 +62,7 @@ class Matrix:
     x: list[Array]
     y: list[Array]
     cost: _Function
-    weights: Array | None
+    weights: Prior | None
     where: Array | None
     where_fn: _Function | None
     maximize: bool = dataclasses.field(metadata={"static": True})
@@ -102,9 +103,9 @@ class Matrix:
     def row(self, index: int) -> Candidates:
         """One instance."""
         x = [leaf[index][None] for leaf in self.x]
-        weights, where = (
-            a[index][None] if a is not None and a.ndim == 2 and len(a) > 1 else a
-            for a in (self.weights, self.where)
+        weights, where = jax.tree.map(
+            lambda a: a[index][None] if a.ndim == 2 and len(a) > 1 else a,
+            (self.weights, self.where),
         )
         x, y = [*map(split, x)], [*map(split, self.y)]
         return self._block(x, y, weights, where, self.cost, self.where_fn, False)
@@ -133,7 +134,7 @@ class Matrix:
             run = functools.partial(in_blocks, on_block, size=size)
             return run(rows, shared) if chosen is None else only_at(run, rows, shared, chosen, most)
 
-        weights, where = (a if a is None else with_rank(a, 2) for a in (self.weights, self.where))
+        weights, where = jax.tree.map(lambda a: with_rank(a, 2), (self.weights, self.where))
         x, y = [*map(split, self.x)], [*map(split, self.y)]
         rows, shared = ((x, weights, where, per_instance), chosen), (y, self.cost, self.where_fn)
 
@@ -148,7 +149,7 @@ class Matrix:
         self,
         x: Any,
         y: Any,
-        weights: Array | None,
+        weights: Prior | None,
         where: Array | None,
         cost: _Function,
         where_fn: _Function | None,
@@ -162,7 +163,7 @@ class Matrix:
         return Arguments(costs.astype(self.dtype), weights, where, 1, self.maximize).candidates()
 
     def _with_derivatives(
-        self, costs: Array, inputs: Any, weights: Array | None, where: Array | None
+        self, costs: Array, inputs: Any, weights: Prior | None, where: Array | None
     ) -> Array:
         """Gives a block's costs their derivatives, but none from a pair that cannot be chosen.
 
@@ -177,12 +178,12 @@ class Matrix:
                 return cost.table(x, y)
             return cost.table(x, jax.tree.map(lambda a: for_each_row(a, count), y), 0)
 
-        def guarded(inputs: Any, weights: Array | None, where: Array | None) -> Array:
+        def guarded(inputs: Any, weights: Prior | None, where: Array | None) -> Array:
             # Computing the costs again is cheaper than copying them into the branch.
             costs = _Function.table(*lax.stop_gradient(inputs))
             live = costs != never
             if weights is not None:
-                live &= (weights != 0) | jnp.isfinite(costs)
+                live &= has_weight(weights) | jnp.isfinite(costs)
             cost, x, y = inputs
             return _live_costs(cost, x, y, live if where is None else live & where)
 
@@ -202,7 +203,7 @@ def check_matrix(
     cost_fn: PairFunction,
     x: Any,
     y: Any,
-    weights: Values | None,
+    weights: GivenPrior,
     where: Values | PairFunction | None,
     maximize: bool,
     normalize: bool,
@@ -225,7 +226,7 @@ def check_matrix(
     if matrix.shape[1] == 0:
         raise ValueError("y has no candidates. Give at least one; it may be masked with `where`.")
     mask = checks.check_mask(where, matrix.shape, "the cost matrix")
-    prior = check_weights(weights, matrix.outline.costs, 1, mask, normalize)
+    prior = check_prior(weights, matrix.outline.costs, 1, mask, normalize)
     return dataclasses.replace(matrix, weights=prior, where=mask)
 
 

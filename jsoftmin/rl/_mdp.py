@@ -14,6 +14,7 @@ from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
+from jsoftmin._softmin.prior import Prior, one_prior
 
 ROW_SLACK = 1e-5  # A row of transitions that sums to within this of 1 may be 1 but for rounding.
 
@@ -23,14 +24,15 @@ ROW_SLACK = 1e-5  # A row of transitions that sums to within this of 1 may be 1 
 class MDP:
     """A checked decision process, as a pytree. Build it with `make_mdp` or `from_gymnasium`.
 
-    The attributes are the arguments of `make_mdp`, in the working type.
+    The attributes are the arguments of `make_mdp`, in the working type. `weights` holds the prior
+    in either form, and can be passed as `weights` to any function.
     """
 
     costs: Array
     transitions: Array
     discount: Array
     next_states: Array | None
-    weights: Array | None
+    weights: Prior | None
     where: Array | None
     maximize: bool = dataclasses.field(metadata={"static": True})
 
@@ -42,6 +44,7 @@ def make_mdp(
     *,
     next_states: Values | None = None,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
     maximize: bool = False,
 ) -> MDP:
@@ -55,6 +58,7 @@ def make_mdp(
       next_states: The state that each entry of `transitions` leads to. States may repeat, and an
         entry of probability 0 may hold any integer.
       weights: The prior over actions, of shape (A,) or (S, A), as in `jsoftmin.softmin`.
+      log_weights: Its logarithm, in place of `weights`.
       where: The actions that exist. The costs and transitions of the others may be anything.
       maximize: Read `costs` as rewards, so that the backup is the mellowmax.
 
@@ -75,7 +79,9 @@ def make_mdp(
             f"costs must have shape (states, actions), with one of each or more, got {costs.shape}."
             " Use jax.vmap for a batch of processes."
         )
-    given = check_arguments(costs, -1, weights, where, maximize, keep_level=True)
+    given = check_arguments(
+        costs, -1, one_prior(weights, log_weights), where, maximize, keep_level=True
+    )
     if isinstance(exact, np.ndarray) and not checks.is_traced(given.where):
         # Rounding matters only near each state's best cost, and not among its penalties.
         signed = (-1.0 if maximize else 1.0) * exact.astype(np.float64)
@@ -105,6 +111,7 @@ def from_gymnasium(
     discount: Values,
     *,
     weights: Values | None = None,
+    log_weights: Values | None = None,
     where: Values | None = None,
 ) -> MDP:
     """A sparse, maximising `MDP` from the table ``env.unwrapped.P`` of a toy-text environment.
@@ -113,6 +120,7 @@ def from_gymnasium(
       table: ``table[state][action]`` lists (probability, next state, reward, terminated).
       discount: As in `make_mdp`.
       weights: As in `make_mdp`.
+      log_weights: As in `make_mdp`.
       where: As in `make_mdp`.
 
     Examples:
@@ -137,6 +145,7 @@ def from_gymnasium(
         discount,
         next_states=successor.astype(int),
         weights=weights,
+        log_weights=log_weights,
         where=where,
         maximize=True,
     )

@@ -11,9 +11,10 @@ from jax import Array, lax
 from jsoftmin._base import checks
 from jsoftmin._base.autodiff import keep_rule, partial_jvp
 from jsoftmin._base.checks import Values
-from jsoftmin._softmin.arguments import Arguments, check_weights
+from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.gibbs import relax
 from jsoftmin._softmin.partition import Relaxation
+from jsoftmin._softmin.prior import check_prior
 from jsoftmin.rl._fixed_point import accumulate, distance, iterate
 from jsoftmin.rl._mdp import (
     MDP,
@@ -76,7 +77,7 @@ def value_iteration(
       max_steps: Stop after this many backups. By default they go on until rounding stops them, or
         for 100,000 steps at γ = 1, and results that have not `converged` are NaN.
       normalize: If false, the backup is the plain log-sum-exp of maximum-entropy control. It needs
-        λ > 0, and a process without `weights`.
+        λ > 0, and a process without a prior.
 
     Examples:
       >>> from jsoftmin import rl
@@ -89,7 +90,7 @@ def value_iteration(
     given = Arguments(mdp.costs, mdp.weights, mdp.where, 1, mdp.maximize)
     rate = given.check_inv_temp(inv_temp)
     if not normalize:
-        check_weights(mdp.weights, mdp.costs, 1, mdp.where, normalize)
+        check_prior(mdp.weights, mdp.costs, 1, mdp.where, normalize)
         checks.require_if_concrete("inv_temp", rate, lambda x: x > 0, "positive if normalize=False")
     start = None if initial_values is None else check_values(mdp, "initial_values", initial_values)
     return _solve(bool(normalize), mdp, rate, start, _check_max_steps(max_steps))

@@ -25,7 +25,7 @@ X = np.ones((4, 3), np.float32)
         (lambda: jsm.softmin(np.ma.array([1.0]), 1), TypeError, "costs holds a masked array"),
         (lambda: jsm.softmin(1.0, 1), ValueError, "costs is a single number.*come before"),
         (lambda: jsm.softmin(X, 1, axis=2), ValueError, "axis=2 is not an axis"),
-        (lambda: jsm.softmin(X, 1, axis=(0, 1)), TypeError, "axis must be a static integer"),
+        (lambda: jsm.softmin(X, 1, axis=1.0), TypeError, "axis must be a static integer"),
         (lambda: jsm.softmin(list(np.ma.masked_equal(X, 0)), 1), TypeError, "masked array"),
         (lambda: jsm.softmin(X, 1, where=[1, 0, 1]), TypeError, "where must be Boolean"),
         (lambda: jsm.softmin(X, 1, where=[True] * 4), ValueError, r"where has shape \(4,\)"),
