@@ -34,18 +34,18 @@ def temperature_search(
       measure: Maps λ to the residual of a `Search`, and the `straightened` divergence.
       goal: The `straightened` budget. If it is 0 or less, no λ > 0 will do.
       ceiling: The divergence at λ = inf.
-      spread: The mean excess of the finite costs, which sets the first try; NaN for bad input.
+      spread: A typical excess cost, which sets the first try; NaN for bad input.
       always_met: Whether λ = inf will do.
     """
 
     def probe(temperature: Array) -> tuple[Array, Array]:
         residual, reached = measure(divide(1, temperature))
-        # The first step assumes a power of λ between 2 (for small λ) and 1 (for large).
-        return residual, 0.6 * log(divide(goal, reached))
+        # The first step assumes that the divergence grows as λ², as it does for small λ.
+        return residual, 0.5 * log(divide(goal, reached))
 
     info = jnp.finfo(goal.dtype)
     hottest = jnp.full_like(goal, info.max)  # Its λ counts as 0. No other is safe for every gap.
-    start = spread / (2 * jnp.sqrt(goal * ceiling) + goal)
+    start = spread / (2.5 * jnp.sqrt(goal * ceiling) + goal)
     known = jnp.where(always_met, 0, jnp.where(goal <= 0, jnp.inf, -jnp.ones_like(goal)))
     known = jnp.where(jnp.isnan(spread), jnp.nan, known)
     return Search(probe, hottest, known, jnp.clip(start, 8 * info.tiny, hottest))
@@ -57,9 +57,14 @@ def tile_search(
     measure: Callable[[Array], tuple[Array, Array]],
     goal: Array,
     always_met: Array,
+    typical: Array | None = None,
 ) -> Search:
-    """`temperature_search` for each row of a tile, whose ceiling is log(1/W₀)."""
-    spread = jnp.where(tile.is_invalid(masses.mean), jnp.nan, masses.mean)
+    """`temperature_search` for each row of a tile, whose ceiling is log(1/W₀).
+
+    The first try follows the mean excess, or else a `typical` excess where that is a number.
+    """
+    spread = masses.mean if typical is None else jnp.where(typical > 0, typical, masses.mean)
+    spread = jnp.where(tile.is_invalid(masses.mean), jnp.nan, spread)
     goal, always_met = jnp.where(tile.is_empty(), 0, goal), always_met & ~tile.is_empty()
     return temperature_search(measure, goal, masses.log_inverse_tie_share, spread, always_met)
 

@@ -1,9 +1,10 @@
 """The entropy −Σ p·log p of the Gibbs weights, in nats."""
 
 import functools
+import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jsoftmin._backend.elementary import divide, exp, log, log1p
 from jsoftmin._base.margins import noise, tighten
@@ -31,11 +32,30 @@ def _search(tile: Tile, tol: Array) -> Search:
         rest = tile.layout.sum(terms)
         above = log1p(divide(rest, masses.ties))
         above += divide(tile.layout.dot(exponents, terms), masses.ties + rest)
-        return divide(least + above, target) - 1, log(divide(ceiling, above))
+        # A step far too cold underflows, and the secant needs a finite height to come back.
+        reached = jnp.minimum(log(divide(ceiling, above)), -math.log(info.tiny))
+        return divide(least + above, target) - 1, reached
 
     always = least >= tol * (1 + noise(tile.dtype))
     goal = jnp.where(target < least + ceiling, log(divide(ceiling, target - least)), 0)
-    return tile_search(tile, masses, measure, goal, always)
+    depth = 1 - (target - least) / ceiling  # 0 for uniform weights, and 1 for the hard minimum.
+    depth *= jnp.sqrt(depth)
+
+    # The lower the entropy, the more the root depends on the nearest rivals and the less on the
+    # mean. Above log 2 it takes a second rival. The constants below are fitted to step counts.
+    first = tile.layout.min(rivals)
+    second = tile.layout.min(jnp.where(rivals > first, rivals, jnp.inf))
+    gap = jnp.where((target - least > math.log(2)) & (second < jnp.inf), second, first)
+    typical = masses.mean * exp(depth * log(math.e * gap / masses.mean))
+    search = tile_search(tile, masses, measure, goal, always, typical)
+
+    def probe(temperature: Array) -> tuple[Array, Array]:
+        # A few close rivals make a plateau beside a cliff, where secant steps crawl. Taking the
+        # square root of large heights flattens the cliff.
+        residual, height = search.probe(temperature)
+        return residual, (1 + depth) * height * lax.rsqrt(jnp.sqrt(1 + (5 * depth * height) ** 2))
+
+    return search._replace(probe=probe)
 
 
 ENTROPY = Criterion(
