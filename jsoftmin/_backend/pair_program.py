@@ -101,16 +101,21 @@ def trace(name: str, function: Any, x: Any, y: Any) -> tuple[Program, list[Any]]
         got = jax.tree.map(lambda leaf: leaf.shape, shape)
         raise ValueError(f"{name} must return one scalar for x[i] and y[j], got shape {got}.")
 
-    recorder = _Recorder()
     sources = ["x"] * len(jax.tree.leaves(x)) + ["y"] * len(jax.tree.leaves(y))
+    program, constants = record(closed, sources)
+    if any(eqn.primitive.name in _CUSTOM_RULES for eqn in equations(closed)):
+        rules = _derivative_signature(program, constants, *map(jax.tree.leaves, points))
+        program = dataclasses.replace(program, key=(program.key, rules))
+    return program, constants
+
+
+def record(closed: Any, sources: Sequence[str] = ()) -> tuple[Program, list[Any]]:
+    """A jaxpr as a program and its constants. The key covers its values, not its custom rules."""
+    recorder = _Recorder()
     body = recorder.body(closed, sources)
     numbers, constants = tuple(recorder.constants), list(recorder.constants.values())
     key = _signature([sources, closed.in_avals, numbers, body])
-    program = Program(key, body, numbers, closed.out_avals[0], Footprint(**recorder.sizes))
-    if any(eqn.primitive.name in _CUSTOM_RULES for eqn in equations(closed)):
-        rules = _derivative_signature(program, constants, *map(jax.tree.leaves, points))
-        program = dataclasses.replace(program, key=(key, rules))
-    return program, constants
+    return Program(key, body, numbers, closed.out_avals[0], Footprint(**recorder.sizes)), constants
 
 
 def _point_type(leaf: Any) -> Any:

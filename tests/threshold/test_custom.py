@@ -83,7 +83,7 @@ def soft_dtw(inv_temp, costs):
 
 def test_a_bracket_may_start_where_the_error_is_infinite_or_nan(dtype):
     costs, paths = dtype([[0, 0.25], [0.5, 1]]), dtype([1, 1.25, 1.5])
-    root = jsm.custom_threshold(lambda x: 1 - soft_dtw(x, costs), 0.1, (0, 100))
+    root = jsm.custom_threshold(lambda x: 1 - soft_dtw(x, costs), 0.1)
     assert_allclose(np.log(np.exp(-root * (paths - 1)).sum()) / root, 0.1, 1e-4)
 
     def singular(at_zero):
@@ -126,7 +126,11 @@ def test_ends_and_traced_nonsense():
             [0.0, 0, 8, 0, NAN],
             [0.5, -0.5, 8, 1, NAN],
             [0.5, 8, 0, 1, NAN],
-            [0.5, 0, INF, 1, NAN],
+            [0.5, 0, INF, 1, 1],
+            [0.5, 0, INF, 1e20, 2e20],
+            [0.5, 3, INF, 50, 99],
+            [0.5, 0, INF, INF, INF],
+            [0.5, 0, INF, NAN, NAN],
         ],
         np.float32,
     )
@@ -136,6 +140,56 @@ def test_ends_and_traced_nonsense():
 
     for f in (one, jax.vmap(one)):
         assert_allclose(jax.jit(f)(*cases.T[:4]), cases[:, 4], 1e-4)
+
+
+def test_an_error_that_rises(dtype):
+    cases = [  # tol, low, high, scale, Λ
+        [0.5, 0, INF, 1, 1],
+        [0.2, 0, INF, 1e-9, 2.5e8],
+        [0.2, 0, INF, 1e9, 2.5e-10],
+        [0.2, 0.1, 8, 1, 0.25],
+        [0.2, 0, 8, 1, 0.25],
+        [2.0, 0, INF, 1, INF],
+        [1e-4, 0, INF, 1, 0],
+        [0.2, 0, 0.2, 1, NAN],
+        [0.2, 0.3, INF, 1, NAN],
+        [0.2, 0, INF, NAN, NAN],
+    ]
+    tol, low, high, scale, expected = dtype(cases).T
+
+    def error(x, scale):
+        return jnp.maximum(1 - 1 / (1 + scale * jnp.minimum(x, 1e20)), 1e-3)
+
+    roots, slopes = jax.jvp(
+        lambda scale: jsm.custom_threshold(error, tol, (low, high), scale, rises=True),
+        (scale,),
+        (np.nan_to_num(scale),),
+    )
+    assert_allclose(roots, expected, 1e-4)
+    assert (error(roots, scale) <= tol)[:6].all()
+    assert_allclose(slopes[:7], [*-expected[:5], 0, 0], 1e-4)
+
+
+def test_an_eager_call_with_a_new_function_and_new_numbers_compiles_nothing(caplog):
+    def solve(gap, shift):
+        costs = np.float32([0, gap])
+        return jsm.custom_threshold(lambda x: jsm.softmin(costs + shift, x) - shift, 0.1 * gap)
+
+    solve(1.0, 0.0)
+    with jax.log_compiles():
+        root = solve(2.0, 0.25)
+    assert "Compiling" not in caplog.text
+    assert_allclose(root, 6.921614 / 2, 1e-4)
+
+
+def test_inside_shard_map_only_the_error_need_vary():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    def roots(scale):
+        return jsm.custom_threshold(lambda x: scale / x, 0.5)
+
+    assert_allclose(jax.jit(roots)(np.float32([1, 300])), [2, 600], 1e-4)
 
 
 def test_second_derivatives_in_tol_arguments_and_closed_over_values_inside_a_scan(float64):
@@ -184,7 +238,7 @@ def test_a_changed_closure_is_seen_and_float32_stays_float32(float64):
         ((jnp.negative, 0, (0, 1)), ValueError, "tol must be positive"),
         ((jnp.negative, 1, 5), TypeError, "bracket must be a pair"),
         ((jnp.negative, 1, (-1, 1)), ValueError, "bracket must be finite"),
-        ((jnp.negative, 1, (0, INF)), ValueError, "bracket must be finite"),
+        ((jnp.negative, 1, (INF, INF)), ValueError, "bracket must be finite"),
         ((jnp.negative, 1, (2, 1)), ValueError, "high end must be at least"),
         ((jnp.negative, [1, 2], (0, [1, 2, 3])), ValueError, "do not broadcast"),
         ((jnp.sum, [1, 2], (0, 1)), ValueError, "one error for each inv_temp"),
