@@ -4,7 +4,7 @@ A TPU's own are off by hundreds or thousands, which exceeds the safety margins. 
 is a JAX primitive that lowers to the plain operation, but in float32 on a TPU to one from `tpu`.
 Unlike a branch on the platform, that costs no tracing and leaves other programs as they were.
 
-A plain `/` still serves for a constant power of two, a first guess or the length of a step.
+A plain `/` still serves for a constant divisor, a first guess or the length of a step.
 """
 
 import functools
@@ -22,6 +22,7 @@ from jsoftmin._backend import tpu
 
 def _twin(plain: Primitive, on_tpu: Callable[..., Array]) -> Primitive:
     """An elementwise primitive with the types and values of `plain`, but for its TPU code."""
+    on_tpu = jax.jit(on_tpu)  # Traced once for each shape.
 
     def for_tpu(*operands: Array, **params: Any) -> Array:
         is_float32 = operands[0].dtype == jnp.float32
@@ -82,6 +83,12 @@ def _transpose_division(cotangent: Any, x: Any, y: Array) -> list[Any]:
 
 
 ad.primitive_transposes[_TWINS[lax.div_p]] = _transpose_division
+
+
+def log_add_exp(x: Array, y: Array | float) -> Array:
+    """log(exp(x) + exp(y)), for a finite y."""
+    is_larger = x > y  # Unlike max and abs, selects keep the derivatives right at x = y.
+    return jnp.where(is_larger, x, y) + log1p(exp(jnp.where(is_larger, y - x, x - y)))
 
 
 def ratio(x: Array, y: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsoftmin._backend.elementary import exp, log, log1p
+from jsoftmin._backend.elementary import log, log_add_exp
 from jsoftmin._base import checks
 from jsoftmin._base.checks import MAX_COUNT, Axis, Values
 from jsoftmin._softmin.arguments import Arguments
@@ -277,9 +277,7 @@ class _LogisticLoss(_InRange, PredictionRule):
         return "0 or 1"
 
     def _expert_losses(self, inputs: Array, outcomes: Any) -> Array:
-        against = jnp.where(outcomes.astype(bool), -inputs, inputs)
-        is_wrong = against > 0  # This is softplus. JAX's own is inaccurate on a TPU.
-        return jnp.where(is_wrong, against, 0) + log1p(exp(jnp.where(is_wrong, -against, against)))
+        return log_add_exp(jnp.where(outcomes.astype(bool), -inputs, inputs), 0)
 
 
 @jax.tree_util.register_dataclass

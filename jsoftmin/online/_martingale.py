@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin._backend.elementary import divide, log, log1p
+from jsoftmin._backend.elementary import divide, exp, log, log1p, log_add_exp
 from jsoftmin._backend.mesh import gathered
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis, Values
@@ -213,13 +213,15 @@ def _bet(state: MartingaleState, p_values: Array, log_limit: Array) -> Martingal
     """Stakes the newest instance's share of the capital, and settles every bet."""
     dtype = p_values.dtype
     earlier = state.num_epochs.astype(dtype) * _EPOCH + (state.num_instances - 1).astype(dtype)
-    before, growth = 1 + log1p(earlier / _PATIENCE), log1p(1 / (earlier + _PATIENCE))
+    before, growth = 1 + log1p(earlier / _PATIENCE), log1p(divide(1, earlier + _PATIENCE))
     after = before + growth
-    stake = growth / (before * after * state.log_stakes.size)  # 1/before − 1/after would cancel.
+    # 1/before − 1/after would cancel.
+    stake = divide(growth, before * after * state.log_stakes.size)
     powers = np.array([_POWERS], dtype)
     payoff = np.log(powers) + (powers - 1) * log(p_values)[:, None]
-    log_stakes = jnp.logaddexp(state.log_stakes, log(stake)) + payoff
-    log_martingale = jnp.logaddexp(jax.nn.logsumexp(log_stakes), -log(after))
+    log_stakes = log_add_exp(state.log_stakes, log(stake)) + payoff
+    largest = log_stakes.max()
+    log_martingale = log_add_exp(largest + log(exp(log_stakes - largest).sum()), -log(after))
     alarm = state.alarm | (log_martingale >= log_limit)
     return state._replace(alarm=alarm, log_martingale=log_martingale, log_stakes=log_stakes)
 

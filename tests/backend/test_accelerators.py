@@ -111,6 +111,10 @@ def test_values_and_gradients_export_for_accelerators(f):
     # A martingale has no costs to take its state's type from, so it takes JAX's default.
     with jax.enable_x64(f is not streams):
         text = jax.export.export(function, platforms=("cuda", "tpu"))(costs).mlir_module()
+        for_tpu = function.trace(costs).lower(lowering_platforms=("tpu",)).as_text()
+    assert not re.search(r"stablehlo\.(log|log_plus_one|logistic) .*f32>", for_tpu)
+    # JAX puts an unused plain exp before each accurate one.
+    assert not re.search(r"stablehlo\.exponential[^{\n]*f32>\n(?!.*HIGHEST)", for_tpu)
     assert not re.search("callback|infeed|outfeed", text)
     assert not re.search(r"\d\dxf64>", text), "an array of float64"
     assert not re.search(r"dynamic_slice.*\(tensor<100003x50x", text), "a loop over tiles"
