@@ -67,8 +67,9 @@ def check_prior(prior: Any, costs: Array, axis: Axis, mask: Any, normalize: bool
             with np.errstate(divide="ignore", invalid="ignore"):
                 logs = LogWeights(np.log(known.astype(np.promote_types(known.dtype, float))))
             return check_prior(logs, costs, axis, mask, normalize)
-    on_host = not isinstance(array, jax.Array)
-    if dtype != np.float64 and array.dtype.kind == "f" and (on_host or array.dtype == np.float64):
+    is_wider = array.dtype.itemsize > 4 and (is_log or array.dtype.kind == "f")
+    may_be_subnormal = not is_log and isinstance(array, np.ndarray) and array.dtype.kind == "f"
+    if dtype != np.float64 and (is_wider or may_be_subnormal):
         array = _into_float32(lined_up, axis, mask, is_log).reshape(array.shape)
     array = array if isinstance(array, jax.Array) else checks.as_floats(name, array)
     return LogWeights(array) if is_log else array

@@ -58,7 +58,7 @@ def entropy(gibbs: Gibbs) -> Array:
     dominant = p > 0.75
     others = row_sum(jnp.where(dominant, 0, p))
     log_p = jnp.where(dominant, log1p(-jnp.where(others < 0.5, others, 0)), log_p)
-    return row_sum(p * jnp.where(log_p == -jnp.inf, 0, -log_p))
+    return row_sum(p * jnp.where(p == 0, 0, -log_p))
 
 
 def spread(candidates: Candidates) -> Array:

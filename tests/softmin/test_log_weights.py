@@ -30,6 +30,7 @@ def wide(rng, dtype):
         -inf,
         -1e4,
     )
+    logs[::6, 0] = 2e4  # Its cost is infinite, so the others compete far below the largest weight.
     return costs.astype(dtype), logs.astype(dtype), nats[:, 0]
 
 
