@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -10,7 +11,8 @@ import jax
 import numpy as np
 import pytest
 
-from jsoftmin._backend import cpu, schedule, tiling
+from jsoftmin._backend import accelerator, cpu, schedule, tiling
+from tests.backend import emulation
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # They slow lowering down.
@@ -32,9 +34,13 @@ QUICK_FLAGS = [
 
 def pytest_addoption(parser):
     parser.addoption("--optimize", action="store_true", help="compile as JAX does by default")
+    parser.addoption("--as-accelerator", action="store_true", help="run a GPU's schedule here")
 
 
 def pytest_configure(config):
+    if config.getoption("as_accelerator"):
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        stack.enter_context(emulation.as_accelerator())
     if not config.getoption("optimize"):
         os.environ["XLA_FLAGS"] = " ".join([*QUICK_FLAGS, os.environ.get("XLA_FLAGS", "")])
 
@@ -101,3 +107,5 @@ def small_tiles(monkeypatch):
         (schedule, "_SKIP_FROM_ELEMENTS"),
     ]:
         monkeypatch.setattr(module, name, getattr(module, name) // 16)
+    monkeypatch.setattr(schedule, "_ACCELERATOR_LEAD", 1)
+    monkeypatch.setattr(accelerator, "_FEW_ELEMENTS", 2**12)

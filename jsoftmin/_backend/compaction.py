@@ -27,13 +27,10 @@ def _locate(words: Array, starts: Array, ordinals: Array) -> Array:
     def at(table: Array, index: Array) -> Array:
         return table.at[index].get(mode="clip", wrap_negative_indices=False)
 
-    steps = (len(words) - 1).bit_length()
-
-    def halve(i: Array, word: Array) -> Array:
-        trial = jnp.minimum(word + (1 << (steps - 1 - i)), len(words) - 1)
-        return jnp.where(at(starts, trial) <= ordinals, trial, word)
-
-    word = lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, jnp.zeros_like(ordinals))
+    word = jnp.zeros_like(ordinals)
+    for step in reversed(range((len(words) - 1).bit_length())):
+        trial = jnp.minimum(word + (1 << step), len(words) - 1)
+        word = jnp.where(at(starts, trial) <= ordinals, trial, word)
     bits, skip = at(words, word), (ordinals - at(starts, word)).astype(jnp.uint32)
     position = jnp.zeros_like(bits)
     for width in (16, 8, 4, 2, 1):

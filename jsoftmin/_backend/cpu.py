@@ -11,9 +11,8 @@ from jax import Array, lax
 
 from jsoftmin._backend import tiling
 from jsoftmin._backend.barriers import as_unknown, in_a_branch, or_zeros
-from jsoftmin._backend.compaction import locator
-from jsoftmin._backend.elementary import expm1
 from jsoftmin._backend.layout import Layout, Work
+from jsoftmin._backend.stragglers import finish_stragglers
 from jsoftmin._backend.tiling import (
     BLOCK_ROWS,
     batch_rows,
@@ -21,7 +20,6 @@ from jsoftmin._backend.tiling import (
     in_order,
     in_slices,
     shape_of,
-    take_rows,
     tile_step,
 )
 
@@ -68,9 +66,6 @@ class CpuLayout(Layout):
 
     def difference(self, a: Array, b: Array) -> Array:
         return a - b if self.is_stored else super().difference(a, b)
-
-    def expm1(self, u: Array) -> Array:
-        return expm1(u)
 
     def first_attempt(self, quick: Callable[[], Array], careful: Callable[[], Array]) -> Array:
         return quick()
@@ -161,15 +156,9 @@ def _stragglers_apart(kernel: Callable[..., Any], rows: Any) -> Any:
         lambda layout, *tile: kernel(dataclasses.replace(layout, leaves_stragglers=True), *tile),
         rows,
         transpose=True,
-    )[:, 0]
-    number, locate = locator(results < 0)
+    )
     size = batch_rows(min(len(results) // 128, _FEW_ELEMENTS), length)
-
-    def redo(i: Array, results: Array) -> Array:
-        indices = locate(jnp.minimum(i * size + jnp.arange(size, dtype=jnp.int32), number - 1))
-        return results.at[indices].set(on_cpu(kernel, take_rows(rows, indices), Work())[:, 0])
-
-    results = lax.fori_loop(jnp.int32(0), (number + size - 1) // size, redo, results)
+    results = finish_stragglers(lambda picked: on_cpu(kernel, picked, Work()), rows, results, size)
     return results.reshape(*batch, 1)
 
 

@@ -86,6 +86,6 @@ class Grouping:
         return across(lax.pmin, least, self.axes)
 
 
-def first_true(mask: Array) -> Array:
+def first_true(mask: Array, axis_name: AxisName = None) -> Array:
     """The mask with only its first true entry left. It needs no reshape, so shards stay put."""
-    return Grouping(mask).first(mask)
+    return Grouping(mask, axis_name=axis_name).first(mask)

@@ -6,16 +6,11 @@ axis kept, or one value an element. It treats rows independently, and is never d
 """
 
 import dataclasses
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
-from jax import Array, lax
-
-from jsoftmin._backend.elementary import exp, expm1
-from jsoftmin._base.arrays import horner
+from jax import Array
 
 T = TypeVar("T")
 
@@ -29,6 +24,7 @@ class Work(NamedTuple):
       branches: Whether it calls `Layout.only_if` or selects between large arrays.
       loops: Whether it iterates, and returns the result of `Layout.finish_rows` with its sign.
       is_masked: Whether it first writes over the entries that a mask or prior leaves out.
+      is_stored: Whether its costs are known to come from memory, and not from a fused producer.
     """
 
     has_temporaries: bool = True
@@ -36,17 +32,21 @@ class Work(NamedTuple):
     branches: bool = True
     loops: bool = False
     is_masked: bool = False
+    is_stored: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The verbs as an accelerator or a mesh takes them: all rows at once, with no branch.
+    """The verbs in plain JAX: all rows at once, with no branch.
 
     Attributes:
       axis: The axis to reduce. Every reduction keeps it, with length 1.
+      fixed_steps: If not 0, an iteration takes this many steps, and has no loop. Further sums
+        over the same terms are then free, so each step may use derivatives.
     """
 
     axis: int = -1
+    fixed_steps: int = 0
 
     def min(self, x: Array) -> Array:
         """Row minimum. It may skip a NaN."""
@@ -69,13 +69,9 @@ class Layout:
         # XLA may recompute a fused producer with FMA, and so round the same number in two ways.
         return jnp.where(a == b, 0, a - b)
 
-    def expm1(self, u: Array) -> Array:
-        """exp(u) − 1, for u ≤ 0."""
-        if u.dtype != jnp.float32:
-            return expm1(u)
-        # A pass that sums both exp and expm1 stays bound by memory only if they share the exp.
-        series = horner([1 / math.factorial(k) for k in range(1, 8)], u)
-        return jnp.where(u > -0.4, u * series, exp(u) - 1)
+    def sums_at_once(self, *operands: Any, **options: Any) -> Any:
+        """`merging.merged_sums`, or None where a pass for each sum is faster."""
+        return None
 
     def first_attempt(self, quick: Callable[[], Array], careful: Callable[[], Array]) -> Array:
         """Chooses by how a first pass runs, whose failures an `only_if` computes again."""
@@ -106,20 +102,3 @@ class Layout:
     def finish_rows(self, found: Array, is_unfinished: Array, finish: Callable[[], Array]) -> Array:
         """The non-negative result of a loop. `finish` completes the rows that it left."""
         return finish()
-
-
-class UnrolledLayout(Layout):
-    """Reduces short rows column by column, which fuses a whole kernel on an accelerator."""
-
-    def min(self, x: Array) -> Array:
-        return self._fold(jnp.minimum, x)
-
-    def max(self, x: Array) -> Array:
-        return self._fold(jnp.maximum, x)
-
-    def sum(self, x: Array) -> Array:
-        return self._fold(jnp.add, x)
-
-    def _fold(self, combine: Callable[[Array, Array], Array], x: Array) -> Array:
-        columns = (lax.index_in_dim(x, i, self.axis) for i in range(x.shape[self.axis]))
-        return functools.reduce(combine, columns)

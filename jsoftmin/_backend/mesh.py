@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 # One name of a mapped axis, a tuple of them, or None.
 AxisName: TypeAlias = Hashable
+Axes: TypeAlias = tuple[Hashable, ...]
 
 
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:

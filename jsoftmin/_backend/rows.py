@@ -1,17 +1,16 @@
 """A sample of a batch's rows on which all devices agree."""
 
 import math
-from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._backend.mesh import Axes
 from jsoftmin._base.sampling import stratified_sample
 
 T = TypeVar("T")
-Axes = tuple[Hashable, ...]
 
 
 def sample_rows(tree: T, shape: tuple[int, ...], most: int, seed: Any, axes: Axes) -> T:

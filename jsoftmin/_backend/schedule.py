@@ -1,5 +1,6 @@
 """Chooses how a batch of rows is run on each platform."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,18 +10,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin._backend import tiling
+from jsoftmin._backend.accelerator import on_accelerator
 from jsoftmin._backend.barriers import as_unknown
 from jsoftmin._backend.cpu import on_cpu
-from jsoftmin._backend.layout import Layout, UnrolledLayout, Work
-from jsoftmin._backend.platform import is_local, per_platform
+from jsoftmin._backend.layout import Layout, Work
+from jsoftmin._backend.mesh import Axes
+from jsoftmin._backend.platform import cpu_or_accelerator, is_local, per_platform
+from jsoftmin._backend.shards import can_gather_rows, count_shards, each_shard
 from jsoftmin._backend.tiling import flatten_rows, in_slices, shape_of, tile_step
 from jsoftmin._base.autodiff import evaluated_by
 
 T = TypeVar("T")
 
-_UNROLLED_ROW = 12
 _FEW_SIDE_BY_SIDE = 16  # Fewer rows than this do not fill a vector.
 _SKIP_FROM_ELEMENTS, _SKIP_FROM_ROWS = 2**18, 32
+_ACCELERATOR_LEAD = 32  # It solves this many times more before skipping repays the extra launches.
 
 
 def map_rows(kernel: Callable[..., T], *rows: Any, work: Work, origin: int = -1) -> T:
@@ -41,13 +45,13 @@ def map_rows(kernel: Callable[..., T], *rows: Any, work: Work, origin: int = -1)
 
 
 def _map(kernel: Callable[..., T], rows: Any, work: Work, axis: int) -> T:
+    def cpu(*rows: Any) -> T:
+        rows = as_unknown(rows)
+        return on_cpu(kernel, rows, work, axis) if is_local(rows) else kernel(Layout(axis), *rows)
+
     @jax.custom_batching.custom_vmap
     def mapped(*rows: Any) -> T:
-        return per_platform(
-            rows,
-            cpu=lambda: on_cpu(kernel, rows, work, axis),
-            default=lambda: kernel(_whole_layout(rows, axis), *rows),
-        )
+        return cpu_or_accelerator(cpu, lambda *x: on_accelerator(kernel, x, work, axis), *rows)
 
     # vmap would turn each branch into a select and make every row wait for the slowest.
     @mapped.def_vmap
@@ -72,7 +76,7 @@ def _map(kernel: Callable[..., T], rows: Any, work: Work, axis: int) -> T:
             result = _map(kernel, jax.tree.unflatten(tree, leaves), work, axis)
         return result, jax.tree.map(lambda _: True, result)
 
-    return mapped(*as_unknown(rows))
+    return mapped(*rows)
 
 
 def map_differentiable(function: Callable[..., Array], *rows: Any) -> Array:
@@ -92,18 +96,26 @@ def map_differentiable(function: Callable[..., Array], *rows: Any) -> Array:
     return evaluated_by(in_tiles, function, *rows) if is_large else function(*rows)
 
 
-def skip_rows_if_faster(skipping: Callable[..., T], plain: Callable[..., T], *rows: Any) -> T:
-    """Calls one of two equal functions. `skipping` reads every row once, then gathers a few."""
-    size, length = math.prod(shape_of(rows)), shape_of(rows)[-1]
-    if not is_local(rows) or size < max(_SKIP_FROM_ELEMENTS, _SKIP_FROM_ROWS * length):
-        return plain(*rows)
+def skip_rows_if_faster(
+    skipping: Callable[..., T], plain: Callable[..., T], rows: Any, shared: Any, axes: Axes
+) -> T:
+    """Calls one of two equal functions of ``(rows, shared, axes)``, which pool the mapped `axes`.
+
+    `skipping` reads every row once, then gathers a few. Each returns an array with an entry for
+    each row, and a pytree for the whole pool.
+    """
+    *batch, length = shape_of(rows)
+
+    def pays(least: int) -> bool:
+        return math.prod(batch) // count_shards(rows) * length >= max(
+            least, _SKIP_FROM_ROWS * length
+        )
+
+    if not can_gather_rows(rows) or not pays(_SKIP_FROM_ELEMENTS):
+        return plain(rows, shared, axes)
     # Under vmap each problem keeps its own loops, rather than all waiting for the slowest.
-    each = jax.custom_batching.sequential_vmap(skipping)
-    return per_platform(rows, cpu=lambda: each(*rows), default=lambda: plain(*rows))
-
-
-def _whole_layout(rows: Any, axis: int) -> Layout:
-    length = shape_of(rows)[axis]
-    is_unsharded = all(jax.typeof(x).sharding.spec[axis] is None for x in jax.tree.leaves(rows))
-    is_short = isinstance(length, int) and length <= _UNROLLED_ROW
-    return UnrolledLayout(axis) if is_unsharded and is_short else Layout(axis)
+    in_turn = jax.custom_batching.sequential_vmap(lambda x, y: each_shard(skipping, x, y, axes))
+    each = functools.partial(in_turn, rows, shared)
+    if pays(_SKIP_FROM_ELEMENTS * _ACCELERATOR_LEAD):
+        return each()
+    return lax.platform_dependent(cpu=each, default=lambda: plain(rows, shared, axes))

@@ -1,19 +1,50 @@
-"""Order statistics without a sort, which is slow on a CPU and gathers shards."""
+"""Order statistics. A sort is slow on a CPU and gathers shards, so those count instead."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jsoftmin._backend.mesh import AxisName, count
-from jsoftmin._backend.platform import per_platform
+from jsoftmin._backend.mesh import AxisName, across, axis_names, count
+from jsoftmin._backend.platform import is_local, per_platform
 
 
 def kth_smallest(values: Array, rank: Array, axis_name: AxisName = None) -> Array:
     """The `rank`-th smallest of all `values`, from 1; +inf if there are too few. NaN is skipped."""
-    keys = order_key(lax.stop_gradient(values))
-    return kth_among(keys, lambda key: count(keys <= key, axis_name), rank, values.dtype)
+    values = lax.stop_gradient(values)
+
+    def by_counting(width: int) -> Array:
+        keys = order_key(values)
+        return kth_by_counting(lambda key: count(keys <= key, axis_name), rank, values.dtype, width)
+
+    def by_sorting() -> Array:
+        ordered = jnp.sort(jnp.where(jnp.isnan(values), jnp.inf, values).ravel(), stable=False)
+        found = ordered[jnp.clip(rank - 1, 0, values.size - 1)]
+        return jnp.where(rank > values.size, jnp.inf, found)
+
+    can_sort = is_local(values) and values.size and not axis_names(axis_name)
+    return per_platform(
+        values,
+        cpu=lambda: by_counting(1),
+        default=by_sorting if can_sort else lambda: by_counting(4),
+    )
+
+
+def kth_in_prefix(
+    values: Array, length: Array, rank: Array, axis_name: AxisName, usual: tuple[int, ...]
+) -> Array:
+    """`kth_smallest` of ``values[:length]``. It reads only a `usual` length, if one will do."""
+
+    def among(most: int) -> Array:
+        is_inside = jnp.arange(most, dtype=jnp.int32) < length
+        return kth_smallest(jnp.where(is_inside, values[:most], jnp.nan), rank, axis_name)
+
+    longest = across(lax.pmax, length, axis_name)
+    lengths = [*(most for most in usual if most < len(values)), len(values)]
+    choice = sum((longest > most).astype(jnp.int32) for most in lengths)
+    return lax.switch(choice, [functools.partial(among, most) for most in lengths])
 
 
 def kth_among(

@@ -4,14 +4,15 @@ from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin._backend.mesh import AxisName
+from jsoftmin._backend.elementary import divide
+from jsoftmin._backend.mesh import Axes, AxisName, across, axis_names
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.conclude import Calibration, conclude, from_quantile
-from jsoftmin._calibrate.pruning import select_threshold
-from jsoftmin._calibrate.scores import or_raise, oriented, threshold_scores
+from jsoftmin._calibrate.pruning import select_root
+from jsoftmin._calibrate.scores import or_raise, oriented, shared_worst_case, threshold_scores
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.quantile import Quantile
 from jsoftmin._quantile.rank import Level
@@ -109,26 +110,33 @@ def calibrate(
 def _calibrate(given: Arguments, goal: Goal, rule: Rule) -> Calibration:
     if not rule.is_plain or given.costs.size == 0:
         return conclude(threshold_scores(given, goal), rule)
-    candidates, criterion, worst = given.candidates(), goal.criterion, goal.worst_case(given)
-    found = _plain_quantile(criterion, candidates, goal.tolerance(candidates), rule.level, worst)
+    candidates, criterion, axes = (
+        given.candidates(),
+        goal.criterion,
+        axis_names(rule.pool.axis_name),
+    )
+    worst = shared_worst_case(goal.worst_case(given), criterion.limits_above, axes)
+    tol = goal.tolerance(candidates)
+    found = _plain_quantile(criterion, candidates, tol, rule.level, worst, axes)
     return from_quantile(found, worst, criterion.limits_above)
 
 
 def _plain_quantile(
-    criterion: Criterion, candidates: Candidates, tol: Array, level: Level, worst: Array
+    criterion: Criterion, candidates: Candidates, tol: Array, level: Level, worst: Array, axes: Axes
 ) -> Quantile:
     """`quantile` of the thresholds, which solves few of them and differentiates one."""
-    score, rank, n, chosen = select_threshold(criterion, candidates, tol, level, worst)
+    highest = jnp.full_like(worst, jnp.inf) if criterion.limits_above else worst
+    chosen, (value, rank, n) = select_root(criterion, candidates, tol, level, highest, axes)
 
     def chosen_row(x: Array) -> Array:
-        row = jnp.where(chosen, x, jnp.zeros((), x.dtype))
-        return (jnp.any if x.dtype == bool else jnp.sum)(row, tuple(range(x.ndim - 1)))
+        row = jnp.sum(jnp.where(chosen, x, jnp.zeros((), x.dtype)), tuple(range(x.ndim - 1)))
+        return across(lax.psum, row, axes).astype(x.dtype)
 
-    root = oriented(score, criterion.limits_above)
-    root = jnp.where(rank > n, 0, jnp.where(root == jnp.finfo(root.dtype).max, jnp.inf, root))
+    root = jnp.where(value == jnp.finfo(value.dtype).max, jnp.inf, value)
+    root = jnp.where(rank > n, 0, divide(1, root) if criterion.limits_above else root)
     row = jax.tree.map(chosen_row, candidates)
     root = as_root(criterion.value, row, chosen_row(tol), root[None])[0]
-    invalid = jnp.isnan(score) | ~level.is_valid
+    invalid = jnp.isnan(value) | ~level.is_valid
     return Quantile(
         jnp.where(invalid, jnp.nan, oriented(root, criterion.limits_above)), rank, n, rank > n
     )

@@ -44,7 +44,7 @@ jax.export.register_namedtuple_serialization(Calibration, serialized_name="jsoft
 def conclude(scores: Scores, rule: Rule) -> Calibration:
     """The conformal quantile of the scores, on their safe side and within their worst case."""
     found = quantile(oriented(scores.values, scores.lower_is_safer), scores.counted, rule)
-    worst = shared_worst_case(scores, rule.pool.axis_name)
+    worst = shared_worst_case(scores.worst_case, scores.lower_is_safer, rule.pool.axis_name)
     return from_quantile(found, worst, scores.lower_is_safer)
 
 

@@ -117,7 +117,7 @@ def _diagnose(given: Arguments, inv_temp: Array, goal: Goal, pool: Pool) -> Diag
     quantiles = *levels.each(empirical_quantile), largest
 
     scores, inv_temp = threshold_scores(given, goal), candidates.per_instance(inv_temp)
-    worst = shared_worst_case(scores, pool.axis_name)
+    worst = shared_worst_case(scores.worst_case, scores.lower_is_safer, pool.axis_name)
     ratio = jnp.where(inv_temp == worst, 1, inv_temp / worst)[..., 0]
     fields = (
         *(oriented(x, criterion.is_floor) for x in quantiles),

@@ -188,7 +188,7 @@ def _calibrate_scaled(given: Arguments, goal: Goal, rule: Rule, scale: Array) ->
     any_scale = jnp.full_like(scores.worst_case, 0 if above else jnp.inf)
     scaled = Scores(jnp.where(is_valid, ratios, jnp.nan), scores.counted, any_scale, above)
     factor, _, *counts = conclude(scaled, rule)
-    worst = shared_worst_case(scores, rule.pool.axis_name)
+    worst = shared_worst_case(scores.worst_case, scores.lower_is_safer, rule.pool.axis_name)
     return ScaledCalibration._make([factor, worst, *counts, jnp.array(above)])
 
 

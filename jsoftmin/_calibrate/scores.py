@@ -58,14 +58,14 @@ def oriented(x: Any, lower_is_safer: bool) -> Any:
     return 0 - x if lower_is_safer else x
 
 
-def shared_worst_case(scores: Scores, axis_name: AxisName) -> Array:
+def shared_worst_case(worst: Array, lower_is_safer: bool, axis_name: AxisName) -> Array:
     """The worst case of every shard. If their tolerances or priors differ, a new one's may too."""
-    axes, fixed = axis_names(axis_name), lax.stop_gradient(scores.worst_case)
+    axes, fixed = axis_names(axis_name), lax.stop_gradient(worst)
     if not axes:
-        return scores.worst_case
-    first = lax.psum(jnp.where(lax.axis_index(axes) == 0, scores.worst_case, 0), axes)
+        return worst
+    first = lax.psum(jnp.where(lax.axis_index(axes) == 0, worst, 0), axes)
     differ = lax.pmin(fixed, axes) < lax.pmax(fixed, axes)
-    return jnp.where(differ, 0 if scores.lower_is_safer else jnp.inf, first)
+    return jnp.where(differ, 0 if lower_is_safer else jnp.inf, first)
 
 
 def or_raise(given: Arguments, result: Array) -> Array:

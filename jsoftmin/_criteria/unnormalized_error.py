@@ -36,8 +36,13 @@ def _search(tile: Tile, tol: Array) -> Search:
         reached, needed = x * gap + log(divide(tile.total, rest)), log(divide(tile.total, allowed))
         return residual, log(divide(1 + reached, 1 + needed))
 
-    known = known_roots(tile, tol, tile.layout.sum(excess), gap == jnp.inf)
-    return Search(probe, worst_case_inv_temp(tile, tol), known)
+    # Start from the root for costs that rise in steps of the gap, or from Jensen's lower bound.
+    mean, upper = tile.mean_excess(), worst_case_inv_temp(tile, tol)
+    larger = jnp.maximum(gap, target)
+    ratio = larger / jnp.minimum(gap, target)
+    start = jnp.maximum(log1p(ratio / log(2 + ratio)) / larger, log(tile.total) / (target + mean))
+    known = known_roots(tile, tol, mean, gap == jnp.inf)
+    return Search(probe, upper, known, jnp.where(start < upper, start, upper))
 
 
 UNNORMALIZED_ERROR = Criterion(_value, _search, worst_error, is_cost_error=True)

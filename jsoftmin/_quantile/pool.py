@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jsoftmin._backend.elementary import divide, ratio
 from jsoftmin._backend.grouping import Grouping
-from jsoftmin._backend.mesh import AxisName, across, axis_names
+from jsoftmin._backend.mesh import AxisName, across, axis_names, manual_axes
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._quantile.rank import check_count
@@ -29,8 +29,9 @@ class Pool:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is one unweighted array of instances."""
-        return self.groups is None and self.sample_weight is None and self.axis_name is None
+        """Whether it is one unweighted array of instances, on one device or across several."""
+        is_on_devices = set(axis_names(self.axis_name)) <= set(manual_axes())
+        return self.groups is None and self.sample_weight is None and is_on_devices
 
 
 class Sample(Grouping):

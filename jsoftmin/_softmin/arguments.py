@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsoftmin._backend.barriers import as_unknown
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import along_axis, with_rank
 from jsoftmin._base.checks import Axis, Values
@@ -77,8 +78,10 @@ class Arguments:
             )
         weights = self.prior()
         where = None if self.where is None else self.move_axis(self.where)
-        costs = self.move_axis(self.costs).astype(dtype)
-        return Candidates(costs, weights, where, self.maximize, self._origin, allows_overflow)
+        is_half = self.costs.dtype != dtype
+        costs = self.move_axis(as_unknown(self.costs) if is_half else self.costs).astype(dtype)
+        static = self.maximize, self._origin, allows_overflow, is_half
+        return Candidates(costs, weights, where, *static)
 
     def prior(self) -> Prior | None:
         """The weights of the `candidates`."""

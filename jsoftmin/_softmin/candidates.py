@@ -26,6 +26,7 @@ class Candidates:
     The mask, prior and sign stay unapplied, so that they cost no copy of the whole batch.
     `origin` is the axis that they came from, counted from the end. It affects only the speed.
     With `allows_overflow`, a cost of −inf gives the soft-min's limit, and is not invalid.
+    With `is_stored`, the costs are widened from an array in memory, and need no copy of their own.
     """
 
     costs: Array
@@ -34,6 +35,7 @@ class Candidates:
     maximize: bool = dataclasses.field(metadata={"static": True})
     origin: int = dataclasses.field(default=-1, metadata={"static": True})
     allows_overflow: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_stored: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def signed(self, x: Any) -> Any:
         """Converts between the user's orientation and the one in which smaller is better."""
@@ -51,7 +53,7 @@ class Candidates:
         return map_rows(
             lambda layout, rows, *rest: kernel(Tile(rows, layout), *rest),
             *lax.stop_gradient((self, *per_instance)),
-            work=Work(**work, is_masked=not self.is_uniform),
+            work=Work(**work, is_masked=not self.is_uniform, is_stored=self.is_stored),
             origin=self.origin,
         )
 
@@ -197,11 +199,19 @@ class Tile:
             return self.sum(divide(self.excess, self.total))
         if self.candidates.weights is not None:
             return self.mean(self.excess)
-        scale = 0.5 ** self.length.bit_length() if isinstance(self.length, int) else 1
         # The abs hides the product from the sum, which `Layout.dot` does at a higher cost.
-        total = self.layout.sum(jnp.abs(self.excess * scale))
+        return self.mean_of_scaled(self.layout.sum(jnp.abs(self.excess * self.scale)))
+
+    @property
+    def scale(self) -> float:
+        """A power of two that keeps a sum over the mass from overflowing."""
+        is_counted = self.candidates.weights is None and isinstance(self.length, int)
+        return 0.5 ** self.length.bit_length() if is_counted else 1
+
+    def mean_of_scaled(self, total: Array) -> Array:
+        """The mean of x, from Σ mass·x·`scale`."""
         # A constant divisor would become a rounded reciprocal, and [0, 1, 2] must give exactly 1.
-        return divide(total, jnp.where(total == 0, 1, self.total * scale))
+        return divide(total, jnp.where(total == 0, 1, self.total * self.scale))
 
     def log_inverse_least_weight(self) -> Array:
         """log(1/w_min), which is log N for a uniform prior."""

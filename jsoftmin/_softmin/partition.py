@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsoftmin._backend.elementary import divide, exp, log, log1p, over_inv_temp
+from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p, over_inv_temp
 from jsoftmin._backend.layout import Layout
+from jsoftmin._backend.merging import Sums
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.tilt import Tilt
 
@@ -53,6 +54,7 @@ def relax_tile(
     sum. Every special case shows in its result instead.
     """
     tile, inv_temp = tile.with_absent_as_infinite(), _flushed(inv_temp)
+    tile, sums = (tile, None) if tile.in_logs else _with_sums(tile, inv_temp, normalize)
     if tile.in_logs:
         tilt = Tilt.of(tile, inv_temp)
         partition, terms = tilt.partition, exp(tilt.log_terms)
@@ -65,14 +67,15 @@ def relax_tile(
             lambda: -inv_temp * tile.gap, lambda: _exponent(tile, inv_temp)
         )
         if normalize and _is_short(tile):
-            log_ratio = _log_ratio_near_one(tile, exponent, normalize)
-            return _finish(tile, inv_temp, log_ratio, _underflow(tile), normalize)
+            log_ratio = _log_ratio_near_one(tile, exponent, normalize, sums)
+            return _finish(tile, inv_temp, log_ratio, _underflow(tile), normalize, sums)
         partition = _partition(tile, exp(exponent))
+    partition = sums.partition if sums else partition
     log_ratio = log(divide(tile.total, partition) if normalize else partition)
     if tile.in_logs:
         log_ratio += tilt.lift
     least = _NEAR_ONE if tile.candidates.weights is None else 2 * _NEAR_ONE
-    result = _finish(tile, inv_temp, log_ratio, least, normalize)
+    result = _finish(tile, inv_temp, log_ratio, least, normalize, sums)
     if not with_weights:
         return result
     # None of these uses the error, so a caller that wants only the weights does not pay for it.
@@ -91,13 +94,22 @@ def uniform_weights(tile: Tile, inv_temp: Array) -> Array:
     """The Gibbs weights without a prior or mask. With no select, they fuse into one pass."""
 
     def kernel(layout: Layout, candidates: Candidates, inv_temp: Array) -> Array:
-        terms = exp(_exponent(Tile(candidates, layout), inv_temp))
+        tile, sums = _with_sums(Tile(candidates, layout), inv_temp, normalize=False)
+        terms = exp(_exponent(tile, inv_temp))
+        total = sums.partition if sums else jnp.sum(terms, layout.axis, keepdims=True)
         # An empty row must not divide by 0. Every other sum is at least 1, and is left as it is.
-        total = jnp.sum(terms, layout.axis, keepdims=True) + jnp.finfo(terms.dtype).tiny
-        return divide(terms, total)
+        return divide(terms, total + jnp.finfo(terms.dtype).tiny)
 
     inv_temp = jnp.where(inv_temp >= 0, _flushed(inv_temp), jnp.nan)
     return tile.layout.with_infinite_differences(kernel, tile.candidates, inv_temp)
+
+
+def _with_sums(tile: Tile, inv_temp: Array, normalize: bool) -> tuple[Tile, Sums | None]:
+    """The tile and all its sums, if the layout can take those while it looks for the best cost."""
+    signed = tile.candidates.signed
+    operands = signed(tile.candidates.costs), tile.mass, inv_temp
+    sums = tile.layout.sums_at_once(*operands, normalize=normalize, scale=tile.scale)
+    return Tile(tile.candidates, tile.layout, signed(sums.least)) if sums else tile, sums
 
 
 def _weighted_terms(
@@ -119,7 +131,7 @@ def _flushed(inv_temp: Array) -> Array:
 
 
 def _finish(
-    tile: Tile, inv_temp: Array, log_ratio: Array, least: float, normalize: bool
+    tile: Tile, inv_temp: Array, log_ratio: Array, least: float, normalize: bool, sums: Sums | None
 ) -> Relaxation:
     """From λ·error as the first pass found it, which is accurate from `least` up."""
     is_accurate = (log_ratio >= least) & jnp.isfinite(tile.best)
@@ -139,7 +151,7 @@ def _finish(
         return with_error(tile, divide(log_ratio, inv_temp))
 
     def careful(tile: Tile, inv_temp: Array, log_ratio: Array, is_ordinary: Array) -> Relaxation:
-        error, invalid = _special_error(tile, inv_temp, normalize)
+        error, invalid = _special_error(tile, inv_temp, normalize, sums)
         error = jnp.where(is_ordinary, divide(log_ratio, inv_temp), error)
         result = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), with_error(tile, error))
         if not tile.candidates.allows_overflow:
@@ -172,28 +184,36 @@ def _overflowed(tile: Tile, inv_temp: Array, log_ratio: Array, normalize: bool) 
     return Relaxation(best, error, best)
 
 
-def _special_error(tile: Tile, inv_temp: Array, normalize: bool) -> tuple[Array, Array]:
+def _special_error(
+    tile: Tile, inv_temp: Array, normalize: bool, sums: Sums | None
+) -> tuple[Array, Array]:
     """The error for Z near 1, λ at 0 or inf, or an empty instance; and which rows are invalid."""
     at_zero, rate = inv_temp == 0, jnp.where(_at_limit(inv_temp), 1, inv_temp)
     is_zero = tile.is_empty() | (inv_temp == jnp.inf)
-    log_ratio = _log_ratio_near_one(tile, _exponent(tile, inv_temp), normalize)
+    log_ratio = _log_ratio_near_one(tile, _exponent(tile, inv_temp), normalize, sums)
     if normalize:  # Where λδ underflows, the error is the mean excess.
         linear = (log_ratio < _underflow(tile)) & ~is_zero
-        limit = tile.only_if(at_zero | linear, Tile.mean_excess)
+        limit = (
+            tile.mean_of_scaled(sums.excess)
+            if sums
+            else tile.only_if(at_zero | linear, Tile.mean_excess)
+        )
         use_limit = at_zero | (linear & (rate * limit < 2 * _underflow(tile)))
     else:
-        limit = jnp.where(tile.only_if(at_zero, _has_several_finite), jnp.inf, 0)
+        has_several = sums.small > 0 if sums else tile.only_if(at_zero, _has_several_finite)
+        limit = jnp.where(has_several, jnp.inf, 0)
         use_limit = at_zero
     error = jnp.where(is_zero, 0, jnp.where(use_limit, limit, divide(log_ratio, rate)))
     return error, tile.is_invalid(log_ratio) | ~(inv_temp >= 0)
 
 
-def _log_ratio_near_one(tile: Tile, exponent: Array, normalize: bool) -> Array:
+def _log_ratio_near_one(tile: Tile, exponent: Array, normalize: bool, sums: Sums | None) -> Array:
     """λ·error, from a sum that leaves out the 1."""
     if normalize:
-        return -log1p(jnp.maximum(tile.mean(tile.layout.expm1(exponent)), -1))
+        shortfall = sums.small if sums else tile.sum(expm1(exponent))
+        return -log1p(jnp.maximum(divide(shortfall, tile.total), -1))
     # A sum this near 1 has a single minimiser, whose term the sign removes.
-    return log1p(tile.layout.dot(jnp.sign(tile.gap), exp(exponent)))
+    return log1p(sums.small if sums else tile.layout.dot(jnp.sign(tile.gap), exp(exponent)))
 
 
 def _at_limit(inv_temp: Array) -> Array:

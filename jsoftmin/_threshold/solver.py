@@ -1,5 +1,6 @@
-"""The one root finder: secant steps in log λ, then bisection for any row that they fail."""
+"""The one root finder: quick steps in log λ, then bisection for any row that they fail."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,35 +19,63 @@ def solve(search: Search, layout: Layout | None = None) -> Array:
     """The root of each row, which does not depend on the others. A kernel passes its layout."""
     wanted, layout = search.known < 0, layout or Layout()
     upper = jnp.where(wanted, search.upper, 1)
-    start = upper if search.start is None else jnp.where(wanted, search.start, 1)
-    found, step = _secant(search, start, wanted, layout)
+    start = search.upper if search.start is None else search.start
+    found, step = (_halley if layout.fixed_steps else _secant)(search, start, wanted, layout)
     root = layout.finish_rows(found, step != 0, lambda: _bisect(search, found, upper, step != 0))
     return jnp.where(wanted, snap(root, upper), search.known)
 
 
 def _secant(search: Search, start: Array, wanted: Array, layout: Layout) -> tuple[Array, Array]:
     """The last iterate, and the last step in log λ, which is 0 once a row has converged."""
-    limit = _RESIDUAL * float(jnp.finfo(start.dtype).eps)
 
     def advance(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         count, x, last_step, last_height = state
         residual, height = search.probe(x)
         step = -height * jnp.where(count == 0, 1, last_step / (height - last_height))
-        step = jnp.where(step * residual < 0, step, -jnp.sign(residual))
-        step = jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP)
-        # Near Λ = 0 the root is ill-conditioned and the steps never shrink, so convergence is
-        # judged on the residual: the present one, or an estimate of the one after this step.
-        settled = (jnp.abs(residual) <= limit) | (last_step == 0)
-        span = jnp.abs(step) + jnp.abs(last_step) + jnp.abs(last_height)
-        finished = settled | (jnp.abs(residual) * span <= limit)
-        x *= exp(jnp.where(settled, 0, step))
-        return count + 1, x, jnp.where(finished, 0, jnp.where(jnp.isnan(step), 1, step)), height
+        slope_error = jnp.abs(last_step) + jnp.abs(last_height)
+        return count + 1, *_move(x, residual, step, slope_error, last_step == 0), height
 
     def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
         return (state[0] < _SECANT_STEPS) & layout.keeps_looping(jnp.sign(jnp.abs(state[2])))
 
+    start = jnp.where(wanted, start, 1)
     state = (jnp.int32(0), start, wanted.astype(start.dtype), jnp.zeros_like(start))
     return lax.while_loop(unfinished, advance, state)[1:3]
+
+
+def _halley(search: Search, start: Array, wanted: Array, layout: Layout) -> tuple[Array, Array]:
+    """As `_secant`, in a fixed number of steps that each use the height's slope and curvature."""
+
+    @jax.jit  # Traced once, for all the steps.
+    def advance(x: Array, last_step: Array, last_residual: Array) -> tuple[Array, Array, Array]:
+        ((residual, height), (_, slope)), (_, (_, curvature)) = jax.jvp(
+            lambda x: jax.jvp(search.probe, (x,), (x,)), (x,), (x,)
+        )
+        newton, bend = -height / slope, curvature / slope
+        step = newton / jnp.clip(1 + newton * bend / 2, 0.5, 2)
+        # The progress that the last step made is what vouches for the derivatives.
+        slope_error = jnp.abs(step * bend) + jnp.abs(residual / last_residual)
+        return *_move(x, residual, step, slope_error, last_step == 0), residual
+
+    state = start, wanted.astype(start.dtype), jnp.zeros_like(start)
+    for _ in range(layout.fixed_steps):
+        state = advance(*state)
+    return state[:2]
+
+
+def _move(
+    x: Array, residual: Array, step: Array, slope_error: Array, is_done: Array
+) -> tuple[Array, Array]:
+    """Takes a step, or a unit step if it points the wrong way. The last one is returned as 0."""
+    limit = _RESIDUAL * float(jnp.finfo(x.dtype).eps)
+    step = jnp.where(step * residual < 0, step, -jnp.sign(residual))
+    step = jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP)
+    # Near Λ = 0 the root is ill-conditioned and the steps never shrink, so convergence is
+    # judged on the residual: the present one, or an estimate of the one after this step.
+    settled = (jnp.abs(residual) <= limit) | is_done
+    finished = settled | (jnp.abs(residual) * (jnp.abs(step) + slope_error) <= limit)
+    x *= exp(jnp.where(settled, 0, step))
+    return x, jnp.where(finished, 0, jnp.where(jnp.isnan(step), 1, step))
 
 
 def _bisect(search: Search, root: Array, upper: Array, wanted: Array) -> Array:

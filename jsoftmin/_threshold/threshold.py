@@ -73,17 +73,18 @@ def threshold(
 
 
 def solve_tile(criterion: Criterion, tile: Tile, tol: Array) -> Array:
-    """The thresholds of one tile, without derivatives."""
+    """The roots of one tile: its thresholds, or their reciprocals for an upper limit."""
     # With no spread, a criterion is either 0 at every λ or 0 only at λ = inf.
     search = criterion.search(tile, jnp.where(tol > 0, tol, 1))
     root = solve_for(tile.candidates, search, tile.layout)
     root = jnp.where((tol == 0) & (root > 0), jnp.inf, root)
-    return jnp.where(jnp.isnan(tol), jnp.nan, divide(1, root) if criterion.limits_above else root)
+    return jnp.where(jnp.isnan(tol), jnp.nan, root)
 
 
 def solve_batch(criterion: Criterion, candidates: Candidates, tol: Array) -> Array:
     """The thresholds of a batch, with their derivatives."""
     roots = candidates.map(functools.partial(solve_tile, criterion), tol, loops=True)
+    roots = divide(1, roots) if criterion.limits_above else roots
     return as_root(criterion.value, candidates, tol, roots)
 
 

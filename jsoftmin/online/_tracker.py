@@ -292,7 +292,9 @@ def _update(
     dtype, above = state.level.dtype, rule.stream.limits_above
     alpha, rate = jnp.asarray(rule.alpha, dtype), jnp.asarray(rule.step_size, dtype)
     thresholds = scores.values.astype(dtype)
-    worst = shared_worst_case(scores, pool.axis_name).astype(dtype)
+    worst = shared_worst_case(scores.worst_case, scores.lower_is_safer, pool.axis_name).astype(
+        dtype
+    )
     used = state.inv_temp[() if pool.groups is None else with_rank(pool.groups, thresholds.ndim)]
     if above:
         covers = (used <= thresholds) & (thresholds > 0)  # A threshold of 0 is met by no λ.

@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 
 import jsoftmin as jsm
 from jsoftmin import baselines, bounds, experts, geometry, online, rl
+from tests.backend import emulation
 from tests.backend.functions import assert_close
 
 
@@ -126,8 +127,9 @@ def test_values_and_gradients_export_for_accelerators(f):
 @pytest.mark.slow_except("core")
 @pytest.mark.parametrize("f", KERNELS)
 def test_that_schedule_gives_the_same_answers(f, rng):
-    """An array on a mesh takes the accelerators' schedule, even on a CPU."""
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
     costs = rng.random((200, 30), np.float32)
     sharded = jax.device_put(costs, jax.NamedSharding(mesh, jax.P("x")))
-    assert_close(jax.jit(f)(sharded), jax.jit(f)(costs))
+    expected = jax.jit(f)(costs)
+    with emulation.as_accelerator():
+        assert_close(jax.jit(f)(sharded), expected)

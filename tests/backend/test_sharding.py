@@ -1,6 +1,7 @@
 """Sharded input gives the single-device answer, and the costs stay where they are."""
 
 import functools
+import itertools
 import math
 import re
 import socket
@@ -126,12 +127,31 @@ def test_calibration_pools_the_shards_and_sends_only_counts(how, rng):
     sent = traffic(compiled)
     assert {kind for kind, _ in sent} == {"all-reduce"}
     assert max(size for _, size in sent) < 100
+
+
+@pytest.mark.slow_except("explicit")
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_each_shard_skips_its_own_rows(how, rng, small_tiles):
+    def calibrate(x, alpha, **pool):
+        return jax.value_and_grad(lambda x: jsm.calibrate(x, 0.1, alpha, **pool).inv_temp)(x)
+
+    mesh, f = two_devices(AxisType.Auto if how == "auto" else AxisType.Explicit), calibrate
     if how == "shard_map":
-        huge = [
-            jax.ShapeDtypeStruct((10**8, *x.shape[1:]), x.dtype, sharding=x.sharding)
-            for x in sharded
-        ]
-        assert traffic(jax.jit(f).lower(*huge).compile()) == sent
+        specs = {"in_specs": (P("x"), P()), "out_specs": (P(), P("x"))}
+        f = jax.shard_map(functools.partial(calibrate, axis_name="x"), mesh=mesh, **specs)
+    base = geometries.mixed(rng, 6006, 7)
+    lowered = jax.jit(f).lower(put(mesh, base, "x"), 0.1)
+    assert "popcnt" in lowered.as_text(), "no rows are gathered"
+    compiled = lowered.compile()
+    assert all(kind == "all-reduce" and size < 100 for kind, size in traffic(compiled))
+    ordered = base[np.argsort(jsm.threshold(base, 0.1))]  # One shard holds all the near rows.
+    half_empty = np.where(np.arange(6006)[:, None] < 3003, np.inf, base)
+    for costs, alpha in itertools.product((base, ordered, half_empty), (0.3, 0.6)):
+        roots = np.sort(jsm.threshold(costs, 0.1)[np.isfinite(costs[:, 0])])
+        value, gradient = compiled(put(mesh, costs, "x"), alpha)
+        assert_allclose(value, roots[jsm.conformal_rank(len(roots), alpha) - 1], 1e-5)
+        (row,) = np.flatnonzero(np.any(np.asarray(gradient), 1))
+        assert_allclose(jsm.threshold(costs, 0.1)[row], value, 1e-5)
 
 
 def test_pooling_over_a_vmap_axis(rng):

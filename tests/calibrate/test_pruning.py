@@ -35,13 +35,16 @@ def awkward_populations(rng, size, length, dtype):
 
 def assert_order_statistic(costs, tol, alpha, label, **options):
     result = jsm.calibrate(costs, tol, alpha, **options)
-    counted = np.isfinite(jsm.softmin(costs, inf, **options))
-    roots = np.asarray(jsm.threshold(costs, tol, **options))[counted]
+    reading = {name: x for name, x in options.items() if name != "criterion"}
+    counted = np.isfinite(jsm.softmin(costs, inf, **reading))
+    roots = np.sort(np.asarray(jsm.threshold(costs, tol, **options))[counted])
+    roots = roots[::-1] if options.get("criterion") in ("kl", "ess", "entropy") else roots
     rank = jsm.conformal_rank(len(roots), alpha)
     assert (result.rank, result.num_instances) == (rank, len(roots)), label
-    expected = np.append(np.sort(roots), result.worst_case)[rank - 1]
+    expected = np.append(roots, result.worst_case)[rank - 1]
     # Two programs may round a root differently, by the same amount in the error.
-    rounding = 16 * np.finfo(roots.dtype).eps
+    # The other criteria are flatter at their roots, and have twice the error's evaluation noise.
+    rounding = (128 if "criterion" in options else 16) * np.finfo(roots.dtype).eps
     assert_allclose(result.inv_temp, expected, rounding, rounding / TOL, err_msg=label)
 
 
@@ -56,10 +59,18 @@ def test_awkward_populations_at_full_size(rng):
     check_populations((14_003, 20), np.float32, rng)
 
 
-def check_populations(shape, dtype, rng):
+@pytest.mark.slow_except("float32-ess")
+@pytest.mark.parametrize(
+    ("criterion", "tol"), [("regret", 0.1), ("kl", 0.3), ("ess", 0.5), ("entropy", 1.5)]
+)
+def test_the_other_criteria(criterion, tol, dtype, rng, small_tiles):
+    check_populations((2203, 8), dtype, rng, tol, criterion=criterion)
+
+
+def check_populations(shape, dtype, rng, tol=TOL, **options):
     for name, costs in awkward_populations(rng, *shape, dtype):
         for alpha in (0.1, 0.5, 0.004, 0.999):
-            assert_order_statistic(costs.astype(dtype), TOL, alpha, f"{name}, α={alpha}")
+            assert_order_statistic(costs.astype(dtype), tol, alpha, f"{name}, α={alpha}", **options)
 
 
 @pytest.mark.slow_except("mask")
