@@ -173,6 +173,39 @@ def test_an_infinite_wide_cost_and_a_weightless_nan(rng):
     assert_array_equal(by_y[:: M - 1], 0)
 
 
+def test_gibbs_mean_and_its_gradient_ignore_masked_values(rng):
+    (x, y), values, by_mean = clouds(rng), rng.random((M, 3, 2)), rng.random((N, 3, 2))
+    mask = np.tri(N, M, -1, dtype=bool) & (np.arange(M) != 2)  # The first row has no candidate.
+    prior = rng.normal(size=M)
+    spoiled = np.float32(np.where(np.arange(M)[:, None, None] == 2, np.nan, values))
+
+    @jax.jit
+    def run(*arguments):
+        mean = functools.partial(pairwise.gibbs_mean, squared, log_weights=prior, where=mask)
+        means, backward = jax.vjp(mean, *arguments)
+        return means, backward(np.float32(by_mean))
+
+    p = np.concatenate([np.zeros((1, M)), gibbs(table(x, y)[1:], 3, np.exp(prior) * mask[1:])])
+    by_p = np.einsum("iab,jab->ij", by_mean, values)
+    by_logits = p * (by_p - (p * by_p).sum(1, keepdims=True))
+    by_values, by_inv_temp = np.tensordot(p.T, by_mean, 1), -(by_logits * table(x, y)).sum()
+    slopes = *pulled_back(-3 * by_logits, x, y), by_values, by_inv_temp
+    assert_close(run(x, y, spoiled, 3.0), (np.tensordot(p, values, 1), slopes))
+    spoiled[4, 0, 0] = np.inf
+    assert_array_equal(np.isnan(run(x, y, spoiled, 3.0)[0]).all((1, 2)), mask[:, 4])
+    with pytest.raises(ValueError, match="y has 7 points"):
+        pairwise.gibbs_mean(squared, x, y, values[1:], 1.0)
+
+
+def test_full_size_gibbs_mean_stores_no_matrix():
+    def loss(*arguments):
+        return pairwise.gibbs_mean(squared, *arguments, 2.0).sum()
+
+    points = jax.ShapeDtypeStruct((30_000, 3), np.float32)
+    compiled = jax.jit(jax.grad(loss, (0, 1, 2))).lower(points, points, points).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 30_000**2 / 100
+
+
 def test_an_empty_sample(rng):
     x, y = clouds(rng, n=0)
     result = pairwise.calibrate(squared, x, y, 0.05)

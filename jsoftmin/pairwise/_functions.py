@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -72,6 +74,45 @@ def pairwise_softmin(
         cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
     )
     return _softmin(matrix, matrix.outline.check_inv_temp(inv_temp), bool(normalize))
+
+
+def gibbs_mean(
+    cost_fn: PairFunction,
+    x: Any,
+    y: Any,
+    values: Values,
+    inv_temp: Values,
+    *,
+    weights: Values | None = None,
+    log_weights: Values | None = None,
+    where: Values | PairFunction | None = None,
+    maximize: bool = False,
+) -> Array:
+    """Σ_j p[i, j]·values[j], for the `jsoftmin.gibbs_weights` p of each row of the matrix.
+
+    This is kernel regression, a step of mean shift, or attention. `values` has shape
+    ``(m, *features)``, and the other arguments are those of `pairwise_softmin`.
+
+    Returns:
+      An array of shape ``(n, *features)``. A row with no finite candidate is 0. A candidate of
+      weight 0 may have any values. If another has one that is not finite, the whole row is NaN.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jsoftmin import pairwise
+      >>> x, y = jnp.array([0.0, 0.5]), jnp.array([0.0, 1.0])
+      >>> means = pairwise.gibbs_mean(lambda a, b: (a - b) ** 2, x, y, [10.0, 20.0], 2.0)
+      >>> print(f"{means[0]:.2f} {means[1]:.2f}")
+      11.19 15.00
+    """
+    matrix = check_matrix(cost_fn, x, y, one_prior(weights, log_weights), where, maximize, True)
+    array = checks.as_floats("values", values)
+    if array.shape[:1] != matrix.shape[1:]:
+        raise ValueError(
+            f"values has shape {array.shape}, and y has {matrix.shape[1]} points. Give one entry "
+            "of the first axis for each of them."
+        )
+    return _gibbs_mean(matrix, array, matrix.outline.check_inv_temp(inv_temp))
 
 
 @checks.refuses(**PER_INSTANCE)
@@ -201,13 +242,35 @@ def _softmin(matrix: Matrix, inv_temp: Array, normalize: bool) -> Array:
         block = dataclasses.replace(block, allows_overflow=True)
         return relax(block, block.per_instance(inv_temp), normalize=normalize).value
 
-    value = in_two_passes(
+    return _each_row(kernel, matrix, inv_temp).astype(matrix.dtype)
+
+
+@jax.jit
+def _gibbs_mean(matrix: Matrix, values: Array, inv_temp: Array) -> Array:
+    def kernel(block: Candidates, inv_temp: Array, columns: Array) -> Array:
+        block = dataclasses.replace(block, allows_overflow=True)
+        weights = relax(block, block.per_instance(inv_temp), with_weights=True).weights
+        return jnp.dot(weights, columns, precision="highest")
+
+    dtype, features = jnp.result_type(matrix.dtype, values), values.shape[1:]
+    columns = values.reshape(values.shape[0], math.prod(features)).astype(
+        checks.working_dtype(dtype)
+    )
+    # A product would spread 0·NaN to every row, so a last column marks such values instead.
+    is_bad = ~jnp.isfinite(columns).all(1, keepdims=True)
+    columns = jnp.concatenate([jnp.where(is_bad, 0, columns), is_bad.astype(columns.dtype)], 1)
+    means = _each_row(kernel, dataclasses.replace(matrix, values=columns), inv_temp)
+    means = jnp.where(means[:, -1:] > 0, jnp.nan, means[:, :-1])
+    return means.reshape(matrix.shape[0], *features).astype(dtype)
+
+
+def _each_row(kernel: Callable[..., Array], matrix: Matrix, inv_temp: Array) -> Array:
+    return in_two_passes(
         lambda matrix, inv_temp: matrix.map(kernel, inv_temp),
         lambda matrix, inv_temp: matrix.map_with_derivatives(kernel, inv_temp),
         matrix,
         inv_temp,
     )
-    return value.astype(matrix.dtype)
 
 
 def _as_root(block: Candidates, goal: Goal, roots: Array) -> Array:

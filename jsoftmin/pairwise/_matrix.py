@@ -57,7 +57,10 @@ class _Function:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """The checked arguments that every function of a lazy matrix takes."""
+    """The checked arguments that every function of a lazy matrix takes.
+
+    If it has `values`, a row for each candidate, a kernel takes them last and returns such a row.
+    """
 
     x: list[Array]
     y: list[Array]
@@ -66,6 +69,7 @@ class Matrix:
     where: Array | None
     where_fn: _Function | None
     maximize: bool = dataclasses.field(metadata={"static": True})
+    values: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -121,8 +125,10 @@ class Matrix:
 
         def on_block(rows: Any, shared: Any) -> Any:
             x, weights, where, per_instance = rows
-            y, cost, where_fn = shared
+            y, cost, where_fn, values = shared
             block = self._block(x, y, weights, where, cost, where_fn, differentiable)
+            if values is not None:
+                return kernel(block, *per_instance, values)
             return jax.tree.map(
                 lambda result: result.reshape(result.shape[0]), kernel(block, *per_instance)
             )
@@ -136,7 +142,8 @@ class Matrix:
 
         weights, where = jax.tree.map(lambda a: with_rank(a, 2), (self.weights, self.where))
         x, y = [*map(split, self.x)], [*map(split, self.y)]
-        rows, shared = ((x, weights, where, per_instance), chosen), (y, self.cost, self.where_fn)
+        rows = (x, weights, where, per_instance), chosen
+        shared = y, self.cost, self.where_fn, self.values
 
         def run(size: int) -> Any:
             return on_shards(functools.partial(on_shard, size), rows, shared)
