@@ -69,6 +69,11 @@ class Candidates:
         )
 
     @property
+    def layout(self) -> Layout:
+        """The verbs for the whole batch, which can be differentiated."""
+        return Layout()
+
+    @property
     def is_uniform(self) -> bool:
         """Whether there is neither a prior nor a mask."""
         return self.weights is None and self.where is None
@@ -85,7 +90,7 @@ class Tile:
         self, candidates: Candidates, layout: Layout | None = None, best: Array | None = None
     ) -> None:
         self.candidates = candidates
-        self.layout = layout or Layout()
+        self.layout = layout or candidates.layout
         self.dtype = candidates.costs.dtype
         self.length = candidates.costs.shape[self.layout.axis]
         self.in_logs = isinstance(candidates.weights, LogWeights)
