@@ -9,6 +9,7 @@ nav:
   - Home: README.md
   - Start:
       - docs/choosing.md
+      - docs/recipes.md
       - docs/migrating.md
       - docs/behaviour.md
       - docs/guarantees.md
@@ -18,6 +19,7 @@ nav:
       - docs/scaling.md
       - docs/batches.md
       - docs/pairwise.md
+      - docs/segments.md
       - docs/online.md
       - docs/rl.md
       - docs/experts.md

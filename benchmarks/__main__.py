@@ -13,6 +13,7 @@ from tabulate import tabulate
 import jsoftmin as jsm
 from benchmarks import (
     criteria,
+    fields,
     files,
     functions,
     growth,
@@ -122,6 +123,7 @@ def main():
         "start": growth.start_up,
         "layer": layer.measure,
         "pairwise": pairwise.measure,
+        "fields": fields.measure,
         "files": files.measure,
     }
     names = [*jobs(), *others]

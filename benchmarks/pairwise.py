@@ -36,7 +36,7 @@ CASES = [
 LARGE_CASES = [(2000, 100_000, 3, difference), (20_000, 100_000, 3, difference)]
 
 
-def _dense_forms(dimension):
+def distance_forms(dimension):
     def broadcast(x, y):
         return jnp.sum((x[:, None] - y[None]) ** 2, -1)
 
@@ -47,11 +47,14 @@ def _dense_forms(dimension):
     def by_coordinate(x, y):
         return sum((a[:, None] - b) ** 2 for a, b in zip(x.T, y.T, strict=True))
 
+    return [matmul, broadcast, by_coordinate] if dimension <= 3 else [matmul]
+
+
+def _dense_forms(dimension):
     def softmin(costs, x, y):
         return -jax.nn.logmeanexp(-INV_TEMP * costs(x, y), axis=1) / INV_TEMP
 
-    forms = [matmul, broadcast, by_coordinate] if dimension <= 3 else [matmul]
-    return {form.__name__: functools.partial(softmin, form) for form in forms}
+    return {form.__name__: functools.partial(softmin, form) for form in distance_forms(dimension)}
 
 
 def _ott_forms(n):

@@ -29,7 +29,9 @@ def softmin(
 ) -> Array:
     """The entropic soft minimum, D = −log(Σ w·exp(−λρ))/λ.
 
-    It falls from the prior mean at λ = 0 to the minimum at λ = inf.
+    It falls from the prior mean at λ = 0 to the minimum at λ = inf. So it lies *above* the minimum,
+    and may be positive while a cost is negative. For a barrier function or any other test that all
+    costs are positive, pass ``normalize=False``.
 
     Args:
       costs: The costs ρ. Each slice along `axis` is one instance.
