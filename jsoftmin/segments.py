@@ -67,10 +67,8 @@ def softmin(
       >>> print(*(f"{x:.3f}" for x in values))
       2.313 -inf 901.313
     """
-    prior = one_prior(weights, log_weights)
-    given, ids, outline = _check(
-        costs, segment_ids, num_segments, prior, where, maximize, normalize
-    )
+    options = one_prior(weights, log_weights), where, maximize, normalize
+    given, ids, outline = _check(costs, segment_ids, num_segments, options)
     return _softmin(given, ids, outline.check_inv_temp(inv_temp), num_segments, bool(normalize))
 
 
@@ -94,8 +92,8 @@ def gibbs_weights(
       >>> print(segments.gibbs_weights([3, 7, 3, 0], [0, 1, 0, -1], 1.0, num_segments=2))
       [0.5 1.  0.5 0. ]
     """
-    prior = one_prior(weights, log_weights)
-    given, ids, outline = _check(costs, segment_ids, num_segments, prior, where, maximize, True)
+    options = one_prior(weights, log_weights), where, maximize, True
+    given, ids, outline = _check(costs, segment_ids, num_segments, options)
     return _weights(given, ids, outline.check_inv_temp(inv_temp), num_segments)
 
 
@@ -124,17 +122,15 @@ def threshold(
       >>> print(f"{found[0]:.2f} {found[1]:.2f}")
       6.92 0.00
     """
-    prior = one_prior(weights, log_weights)
-    given, ids, outline = _check(
-        costs, segment_ids, num_segments, prior, where, maximize, normalize
-    )
+    options = one_prior(weights, log_weights), where, maximize, normalize
+    given, ids, outline = _check(costs, segment_ids, num_segments, options)
     return _threshold(
         given, ids, check_goal(outline, tol, rtol, criterion, normalize), num_segments
     )
 
 
 def _check(
-    costs: Values, segment_ids: Values, num_segments: int, *options: Any
+    costs: Values, segment_ids: Values, num_segments: int, options: tuple[Any, Any, bool, bool]
 ) -> tuple[Arguments, Array, Arguments]:
     """The arguments, the ids, and the outline of a dense batch with the same instances."""
     given = check_arguments(costs, 0, *options, keep_level=True)
@@ -183,7 +179,7 @@ class _Ragged(Candidates):
         return SegmentLayout(segments=self.segments, is_linear=True)
 
     def map(self, kernel: Callable[..., T], *per_instance: Array, **work: bool) -> T:
-        fixed, *rest = lax.stop_gradient((self, *per_instance))
+        fixed, rest = lax.stop_gradient((self, per_instance))
         return kernel(Tile(fixed, SegmentLayout(segments=fixed.segments)), *rest)
 
     def per_instance(self, x: Array) -> Array:

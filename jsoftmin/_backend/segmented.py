@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin._backend.barriers import as_unknown, or_zeros
-from jsoftmin._backend.elementary import expm1
 from jsoftmin._backend.layout import Layout, Work
 
 T = TypeVar("T")
@@ -99,9 +98,6 @@ class SegmentLayout(Layout):
 
     def sum(self, x: Array) -> Array:
         return self.segments.spread(self.segments.sum(x, self.is_linear))
-
-    def expm1(self, u: Array) -> Array:
-        return expm1(u)
 
     def only_if(
         self,
