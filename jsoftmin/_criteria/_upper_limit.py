@@ -13,7 +13,6 @@ from jsoftmin._backend.elementary import divide, log, log1p
 from jsoftmin._base.margins import noise
 from jsoftmin._criteria.criterion import Search
 from jsoftmin._softmin.candidates import Masses, Tile
-from jsoftmin._softmin.tilt import Tilt
 
 
 def straightened(divergence: Array, ceiling: Array) -> Array:
@@ -69,14 +68,14 @@ def tile_search(
     return temperature_search(measure, goal, masses.log_inverse_tie_share, spread, always_met)
 
 
-def tilt_search(
-    tile: Tile, divergence: Callable[[Tilt], Array], budget: Array, limit: Array, unit: Array
+def log_prior_search(
+    tile: Tile, divergence: Callable[[Array], Array], budget: Array, limit: Array, unit: Array
 ) -> Search:
     """`tile_search` for a prior in logarithms, whose `Masses` may underflow.
 
     Args:
       tile: The instances.
-      divergence: In nats. It is log(1/W₀) at λ = inf.
+      divergence: Maps λ to nats, and to log(1/W₀) at λ = inf.
       budget: What it may reach, with the safety margin taken off.
       limit: The same without the margin.
       unit: The divergence that the margin is a share of.
@@ -88,7 +87,7 @@ def tilt_search(
     ceiling = jnp.minimum(ceiling, 2.0**40)  # It only steers, and must leave room to divide by it.
 
     def measure(inv_temp: Array) -> tuple[Array, Array]:
-        used = divergence(Tilt.of(tile, inv_temp))
+        used = divergence(inv_temp)
         return divide(budget - used, unit), straightened(used - floor, ceiling)
 
     goal = jnp.where(tile.is_empty(), 0, straightened(budget - floor, ceiling))

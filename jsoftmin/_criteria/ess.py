@@ -7,12 +7,11 @@ from jax import Array
 
 from jsoftmin._backend.elementary import divide, exp, log
 from jsoftmin._base.margins import noise, tighten
-from jsoftmin._criteria._upper_limit import straightened, tile_search, tilt_search
+from jsoftmin._criteria._upper_limit import log_prior_search, straightened, tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
 from jsoftmin._softmin.gibbs import in_tiles
 from jsoftmin._softmin.statistics import relative_sample_size
-from jsoftmin._softmin.tilt import Tilt
 
 
 def _search(tile: Tile, tol: Array) -> Search:
@@ -40,15 +39,21 @@ def _search(tile: Tile, tol: Array) -> Search:
 
 
 def _search_in_logs(tile: Tile, tol: Array) -> Search:
-    """Solves log Σ(p²/w) = −log τ."""
+    """Solves log Z(2λ) − 2·log Z(λ) = −log τ."""
+    # The other candidates hold under τ/e of the prior, so until the root the likely ones hold much
+    # of p. The best of them then serves as the pivot that a `Tilt` would take three passes to find.
+    is_likely = tile.finite_only().log_mass > log(tol) - log(jnp.full_like(tol, tile.length)) - 1
+    costs = tile.if_present(tile.candidates.signed(tile.candidates.costs), jnp.inf)
+    gaps = costs - tile.layout.min(jnp.where(is_likely, costs, jnp.inf))
 
-    def divergence(tilt: Tilt) -> Array:
-        scale = divide(tile.total, tilt.partition * tilt.partition)
-        return tile.log_sum_exp(tilt.log_terms + tilt.exponent) + log(scale)
+    def divergence(inv_temp: Array) -> Array:
+        once, twice = (tile.log_sum_exp(tile.log_mass - x * gaps) for x in (inv_temp, 2 * inv_temp))
+        nats = (twice - once) - (once - log(tile.total))
+        return jnp.where(once < 1e4, nats, jnp.inf)  # Far past the root, that difference cancels.
 
     # A logarithm's rounding grows with its size, so the margin does too.
     budget = -log(tighten(tol, is_floor=True)) * (1 - noise(tile.dtype) / 16)
-    return tilt_search(tile, divergence, budget, -log(tol), jnp.ones_like(tol))
+    return log_prior_search(tile, divergence, budget, -log(tol), jnp.ones_like(tol))
 
 
 ESS = Criterion(

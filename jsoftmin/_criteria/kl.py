@@ -7,7 +7,7 @@ from jax import Array
 
 from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p
 from jsoftmin._base.margins import noise, tighten
-from jsoftmin._criteria._upper_limit import straightened, tile_search, tilt_search
+from jsoftmin._criteria._upper_limit import log_prior_search, straightened, tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
 from jsoftmin._softmin.gibbs import SERIES_RADIUS, Gibbs, psi
@@ -24,7 +24,8 @@ def _search(tile: Tile, tol: Array) -> Search:
     The sum is over the finite costs. Never choosing the others adds a constant floor.
     """
     if tile.in_logs:
-        return tilt_search(tile, functools.partial(_of_tilt, tile), tighten(tol), tol, tol)
+        in_logs = functools.partial(_divergence_in_logs, tile)
+        return log_prior_search(tile, in_logs, tighten(tol), tol, tol)
     masses, target = Masses.of(tile), tighten(tol)
     finite, ceiling = masses.ties + masses.rest, masses.log_inverse_tie_share
     floor = log1p(divide(masses.infinite, finite))
@@ -53,8 +54,9 @@ def _search(tile: Tile, tol: Array) -> Search:
     return tile_search(tile, masses, measure, straightened(target - floor, ceiling), always)
 
 
-def _of_tilt(tile: Tile, tilt: Tilt) -> Array:
+def _divergence_in_logs(tile: Tile, inv_temp: Array) -> Array:
     """The same sum over all costs, with p in place of w·exp(u), whose factors may not fit."""
+    tilt = Tilt.of(tile, inv_temp)
     u = tilt.exponent - log(divide(tilt.partition, tile.total))
     p, w = divide(exp(tilt.log_terms), tilt.partition), divide(tile.mass, tile.total)
     direct = jnp.where(p > 0, p * (u - 1), 0) + w
