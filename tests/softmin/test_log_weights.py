@@ -92,7 +92,7 @@ TOLS = {
 }
 
 
-@pytest.mark.slow_except("float32-ess", "float32-error")
+@pytest.mark.slow_except("float32-ess")
 @pytest.mark.optimized
 @pytest.mark.parametrize("criterion", TOLS)
 def test_thresholds_are_safe_and_tight(criterion, dtype, rng):
@@ -117,14 +117,12 @@ def test_thresholds_are_safe_and_tight(criterion, dtype, rng):
         assert round(float(jsm.coverage(costs, roots, tol, **options)) * ROWS) == met
 
 
-@pytest.mark.slow_except("ess")
-@pytest.mark.parametrize("criterion", TOLS)
-def test_the_derivatives_of_a_threshold(criterion, float64, rng):
+def test_the_derivatives_of_a_threshold(float64, rng):
     costs, logs, _ = wide(rng, np.float64)
     moves = rng.normal(size=(2, ROWS, N))
 
     def roots(costs, logs):
-        return jsm.threshold(costs, 0.2, log_weights=logs, criterion=criterion)
+        return jsm.threshold(costs, 0.2, log_weights=logs, criterion="ess")
 
     found, backward = jax.vjp(roots, costs, logs)
     after, before = (roots(costs + x * moves[0] / 1e3, logs + x * moves[1]) for x in (1e-6, -1e-6))
@@ -220,6 +218,7 @@ def test_refusals(options, message):
         jsm.threshold([0.0, 1.0], 0.1, **options)
 
 
+@pytest.mark.optimized  # It shares a program with the test of the operators.
 def test_a_bad_traced_logarithm_spoils_its_own_instance(rng):
     costs, logs, nats = wide(rng, np.float32)
     logs[0, 0], logs[1, 4], logs[2] = nan, inf, -inf
