@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN = $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
 needs = $(if $(VENV),$(VENV)/.has-$(1))
 
-.PHONY: demo test test-all docs bench lint
+.PHONY: demo test test-all docs bench traffic lint
 
 demo: $(call needs,core)
 	$(RUN) jsoftmin demo
@@ -23,6 +23,9 @@ docs: $(call needs,docs)
 
 bench: $(call needs,bench)
 	$(RUN) benchmarks $(ARGS)
+
+traffic: $(call needs,traffic)
+	$(RUN) benchmarks.traffic $(ARGS)
 
 lint: $(call needs,lint)
 	$(RUN) ruff check .

@@ -24,7 +24,7 @@ T = TypeVar("T")
 # sooner in the kernels of derivatives.
 _FEW_COLUMNS, _FEW_COLUMNS_IF_LARGE = 24, 12
 _STEPS = 3  # Each is a read. On typical costs they finish all but a few rows in a hundred.
-_STEPS_IF_FEW = 4  # Reading few rows again costs less than asking the host about a straggler.
+_STEPS_IF_CHEAP = 4  # With few rows, or no further read, a step costs less than a straggler.
 _FEW_ELEMENTS = 2**21
 _STRAGGLERS_ONE_IN = 64
 
@@ -70,17 +70,18 @@ def on_accelerator(kernel: Callable[..., T], rows: Any, work: Work, axis: int) -
     is_few = isinstance(size, int) and size <= _FEW_ELEMENTS
     is_one_pass = not (work.has_temporaries or work.output_is_elementwise)
     by_columns = length <= (_FEW_COLUMNS if is_one_pass or work.loops else _FEW_COLUMNS_IF_LARGE)
-    steps = _STEPS_IF_FEW if is_few and not by_columns else _STEPS
+    steps = _STEPS_IF_CHEAP if is_few or by_columns else _STEPS
     layout = AcceleratorLayout(axis, fixed_steps=steps, merges=not by_columns)
     # Each pass must see the same costs, which XLA might round differently if it recomputed them.
-    if not (is_one_pass or work.is_stored):
+    if not is_one_pass and work.stored_as is None:
         rows = jax.tree.map(as_unknown, rows)
     results = in_passes(functools.partial(kernel, layout), rows, axis, by_columns)
-    return _finish(kernel, rows, results, axis, is_few) if work.loops else results
+    return _finish(kernel, rows, results, work, axis, is_few) if work.loops else results
 
 
-def _finish(kernel: Callable[..., Any], rows: Any, results: Any, axis: int, is_few: bool) -> Any:
+def _finish(kernel: Callable[..., Any], rows: Any, results: Any, work: Work, axis: int, is_few: bool) -> Any:
     """Gives the loop to the rows that the fixed steps left. Asking if there are any is one sync."""
+    (costs, *others), tree = jax.tree.flatten(rows)
 
     def of_shard(shard: Any, *_: Any) -> tuple[Array, None]:
         rows, results = shard
@@ -89,7 +90,8 @@ def _finish(kernel: Callable[..., Any], rows: Any, results: Any, axis: int, is_f
             lambda picked: kernel(Layout(), *picked), rows, results, size
         ), None
 
-    def finish(rows: Any, results: Array) -> Array:
+    def finish(stored: Array, results: Array) -> Array:
+        rows = jax.tree.unflatten(tree, [stored.astype(results.dtype), *others])
         rows, results = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (rows, results))
         if is_few or not can_gather_rows(rows):
             found = jnp.where(results < 0, kernel(Layout(), *rows), results)
@@ -97,4 +99,6 @@ def _finish(kernel: Callable[..., Any], rows: Any, results: Any, axis: int, is_f
             found, _ = each_shard(of_shard, (rows, results), None, ())
         return jnp.moveaxis(found, -1, axis)
 
-    return lax.cond(jnp.any(results < 0), finish, lambda _, results: results, rows, results)
+    # The operands of a branch are stored, so it takes the costs as they were.
+    stored = costs if work.stored_as is None else costs.astype(work.stored_as)
+    return lax.cond(jnp.any(results < 0), finish, lambda _, results: results, stored, results)

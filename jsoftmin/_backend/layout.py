@@ -24,7 +24,7 @@ class Work(NamedTuple):
       branches: Whether it calls `Layout.only_if` or selects between large arrays.
       loops: Whether it iterates, and returns the result of `Layout.finish_rows` with its sign.
       is_masked: Whether it first writes over the entries that a mask or prior leaves out.
-      is_stored: Whether its costs are known to come from memory, and not from a fused producer.
+      stored_as: The half-precision type in memory that its first array was widened from, if any.
     """
 
     has_temporaries: bool = True
@@ -32,7 +32,7 @@ class Work(NamedTuple):
     branches: bool = True
     loops: bool = False
     is_masked: bool = False
-    is_stored: bool = False
+    stored_as: Any = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -93,11 +93,14 @@ def _solve_few(
     (candidates, tol), (level, worst) = rows, shared
     size, length = candidates.costs.shape
     batch = batch_rows(size // _BATCH_SHARE, length)
-    take = row_taker(rows, is_transposed)
+    # A loop that gathered from the widened costs would have them all stored.
+    stored = candidates.costs.astype(tol.dtype if candidates.stored_as is None else candidates.stored_as)
+    take = row_taker((dataclasses.replace(candidates, costs=stored), tol), is_transposed)
 
     def solve_at(indices: Array) -> Array:
         picked, own_tol = take(indices)
-        roots = _roots(criterion, dataclasses.replace(picked, origin=-1), own_tol)[:, 0]
+        picked = dataclasses.replace(picked, costs=picked.costs.astype(tol.dtype), origin=-1)
+        roots = _roots(criterion, picked, own_tol)[:, 0]
         # Under a mask a row's own worst case may round to just above the common one.
         return jnp.where((worst < roots) & (roots < jnp.inf), worst, roots)
 

@@ -80,7 +80,7 @@ class Arguments:
         where = None if self.where is None else self.move_axis(self.where)
         is_half = self.costs.dtype != dtype
         costs = self.move_axis(as_unknown(self.costs) if is_half else self.costs).astype(dtype)
-        static = self.maximize, self._origin, allows_overflow, is_half
+        static = self.maximize, self._origin, allows_overflow, self.costs.dtype if is_half else None
         return Candidates(costs, weights, where, *static)
 
     def prior(self) -> Prior | None:

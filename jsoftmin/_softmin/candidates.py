@@ -26,7 +26,7 @@ class Candidates:
     The mask, prior and sign stay unapplied, so that they cost no copy of the whole batch.
     `origin` is the axis that they came from, counted from the end. It affects only the speed.
     With `allows_overflow`, a cost of −inf gives the soft-min's limit, and is not invalid.
-    With `is_stored`, the costs are widened from an array in memory, and need no copy of their own.
+    `stored_as` is the half-precision type of the array in memory that the costs were widened from.
     """
 
     costs: Array
@@ -35,7 +35,7 @@ class Candidates:
     maximize: bool = dataclasses.field(metadata={"static": True})
     origin: int = dataclasses.field(default=-1, metadata={"static": True})
     allows_overflow: bool = dataclasses.field(default=False, metadata={"static": True})
-    is_stored: bool = dataclasses.field(default=False, metadata={"static": True})
+    stored_as: Any = dataclasses.field(default=None, metadata={"static": True})
 
     def signed(self, x: Any) -> Any:
         """Converts between the user's orientation and the one in which smaller is better."""
@@ -53,7 +53,7 @@ class Candidates:
         return map_rows(
             lambda layout, rows, *rest: kernel(Tile(rows, layout), *rest),
             *lax.stop_gradient((self, *per_instance)),
-            work=Work(**work, is_masked=not self.is_uniform, is_stored=self.is_stored),
+            work=Work(**work, is_masked=not self.is_uniform, stored_as=self.stored_as),
             origin=self.origin,
         )
 
@@ -109,10 +109,9 @@ class Tile:
         if where is not None:
             weights = jnp.where(where, weights, 0)
         # Every formula is homogeneous in the mass, so the scale carries no derivative.
-        large = self.layout.max(lax.stop_gradient(weights)) > 2.0**64
-        weights = jnp.where(large, weights * 2.0**-64, weights)
-        total = self.layout.sum(lax.stop_gradient(weights))
-        mass = ratio(weights, total)
+        total, shrunk = (self.layout.sum(lax.stop_gradient(weights) * x) for x in (1, 2.0**-64))
+        large = total > 2.0**64
+        mass = ratio(jnp.where(large, weights * 2.0**-64, weights), jnp.where(large, shrunk, total))
         # A mass whose reciprocal would overflow counts as 0, and keeps its derivative.
         return mass - lax.stop_gradient(jnp.where(mass < 2 * jnp.finfo(self.dtype).tiny, mass, 0))
 

@@ -48,7 +48,8 @@ def typical_spread(excess: Array, before: Array | float = 0.0) -> Array:
         return pair[1], jnp.maximum(mean, pair[1])
 
     start = jnp.where(start < jnp.inf, start, 0)
-    return lax.while_loop(lambda pair: pair[1] > pair[0], widen, (jnp.zeros_like(start), start))[1]
+    usual = widen(widen((start, start)))  # Each round of a loop makes an accelerator wait.
+    return lax.while_loop(lambda pair: pair[1] > pair[0], widen, usual)[1]
 
 
 def guarded_thresholds(goal: Goal, candidates: Candidates, typical: Array) -> Array:

@@ -63,7 +63,7 @@ def test_special_rows_and_their_gradients_are_as_on_a_cpu(option, rng):
 )
 def test_fixed_steps_are_on_the_safe_side(criterion, length, dtype, rng, monkeypatch):
     """With nothing to finish the stragglers, which are then negative."""
-    monkeypatch.setattr(accelerator, "_STEPS_IF_FEW", accelerator._STEPS)
+    monkeypatch.setattr(accelerator, "_STEPS_IF_CHEAP", accelerator._STEPS)
     monkeypatch.setattr(accelerator, "_finish", lambda kernel, rows, results, *_: results)
     costs = np.concatenate([geometries.rows(rng, length, dtype, x) for x in (0, 5, 3e4)])[1:]
     costs[6:9, 1] = inf
@@ -87,7 +87,7 @@ def test_fixed_steps_are_on_the_safe_side(criterion, length, dtype, rng, monkeyp
 @pytest.mark.parametrize("shape", [(30, 26), (701, 26)])
 def test_stragglers_are_finished(shape, rng, small_tiles, monkeypatch):
     monkeypatch.setattr(accelerator, "_STEPS", 2)
-    monkeypatch.setattr(accelerator, "_STEPS_IF_FEW", 2)
+    monkeypatch.setattr(accelerator, "_STEPS_IF_CHEAP", 2)
     costs = geometries.mixed(rng, *shape)
     assert_allclose(jsm.threshold(costs, 0.1), oracle.thresholds(costs, 0.1), 1e-3, 1e-3)
 
