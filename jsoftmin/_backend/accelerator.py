@@ -79,7 +79,9 @@ def on_accelerator(kernel: Callable[..., T], rows: Any, work: Work, axis: int) -
     return _finish(kernel, rows, results, work, axis, is_few) if work.loops else results
 
 
-def _finish(kernel: Callable[..., Any], rows: Any, results: Any, work: Work, axis: int, is_few: bool) -> Any:
+def _finish(
+    kernel: Callable[..., Any], rows: Any, results: Any, work: Work, axis: int, is_few: bool
+) -> Any:
     """Gives the loop to the rows that the fixed steps left. Asking if there are any is one sync."""
     (costs, *others), tree = jax.tree.flatten(rows)
 

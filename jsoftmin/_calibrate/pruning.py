@@ -94,7 +94,9 @@ def _solve_few(
     size, length = candidates.costs.shape
     batch = batch_rows(size // _BATCH_SHARE, length)
     # A loop that gathered from the widened costs would have them all stored.
-    stored = candidates.costs.astype(tol.dtype if candidates.stored_as is None else candidates.stored_as)
+    stored = candidates.costs.astype(
+        tol.dtype if candidates.stored_as is None else candidates.stored_as
+    )
     take = row_taker((dataclasses.replace(candidates, costs=stored), tol), is_transposed)
 
     def solve_at(indices: Array) -> Array:

@@ -25,7 +25,9 @@ def regret(gibbs: Gibbs) -> Array:
 def divergence(gibbs: Gibbs) -> Array:
     """KL(p‖w) = −λ²·∂E/∂λ."""
     # The costs λδ have the same Gibbs weights at λ = 1, where no λ² can overflow or vanish.
-    scaled = dataclasses.replace(gibbs.tile.candidates, costs=-gibbs.exponent, maximize=False)
+    scaled = dataclasses.replace(
+        gibbs.tile.candidates, costs=-gibbs.exponent, maximize=False, stored_as=None
+    )
     slope, _ = Gibbs(scaled, jnp.ones_like(gibbs.rate)).normalized_slopes()
     return jnp.abs(-slope)  # No −0, and unlike a select it keeps the curvature at λ = 0.
 
