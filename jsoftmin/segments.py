@@ -152,7 +152,7 @@ def _check(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Ragged(Candidates):
-    """Candidates whose instances are segments of the last axis. A last segment holds the padding.
+    """Candidates whose instances are segments of the *first* axis. One more holds the padding.
 
     A row value is repeated at each entry of its segment. To `read` one off, every segment needs an
     entry, even an empty one: those `anchors` are masked, and come last.
@@ -162,15 +162,16 @@ class _Ragged(Candidates):
 
     @classmethod
     def of(cls, dense: Candidates, ids: Array, count: int, anchors: bool) -> "_Ragged":
+        # With no entries, `dense` holds one that stands in for none.
         ids = ids.astype(jnp.int32) if ids.size else jnp.full(1, -1, jnp.int32)
         is_member = (ids >= 0) & (ids < count)
         ids, where = jnp.where(is_member, ids, count), with_rank(is_member, dense.costs.ndim)
-        dense = dataclasses.replace(
-            dense, where=where if dense.where is None else where & dense.where
-        )
+        where = where if dense.where is None else where & dense.where
+        dense = dataclasses.replace(dense, where=where)
+        dense = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), dense)
         if anchors:
             ids = jnp.concatenate([ids, jnp.arange(count, dtype=jnp.int32)])
-            padding = [(0, 0)] * (dense.costs.ndim - 1) + [(0, count)]
+            padding = [(0, count)] + [(0, 0)] * (dense.costs.ndim - 1)
             dense = jax.tree.map(lambda x: jnp.pad(x, padding), dense)
         return cls(**vars(dense), segments=Segments.of(ids, count + 1))
 
@@ -183,26 +184,25 @@ class _Ragged(Candidates):
         return kernel(Tile(fixed, SegmentLayout(segments=fixed.segments)), *rest)
 
     def per_instance(self, x: Array) -> Array:
-        x = jnp.moveaxis(with_rank(x, self.costs.ndim), 0, -1)
-        return self.segments.spread(x.astype(self.costs.dtype))
+        return self.segments.spread(with_rank(x, self.costs.ndim).astype(self.costs.dtype))
 
     def read(self, x: Array) -> Array:
         """A row value at the anchors, with one entry a segment."""
-        return jnp.broadcast_to(x, self.costs.shape)[..., 1 - self.segments.count :]
+        return jnp.broadcast_to(x, self.costs.shape)[1 - self.segments.count :]
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _softmin(given: Arguments, ids: Array, inv_temp: Array, count: int, normalize: bool) -> Array:
     ragged = _Ragged.of(given.candidates(allows_overflow=True), ids, count, anchors=True)
     value = ragged.read(relax(ragged, ragged.per_instance(inv_temp), normalize=normalize).value)
-    return jnp.moveaxis(value, -1, 0).astype(given.costs.dtype)
+    return value.astype(given.costs.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _weights(given: Arguments, ids: Array, inv_temp: Array, count: int) -> Array:
     ragged = _Ragged.of(given.candidates(allows_overflow=True), ids, count, anchors=False)
     weights = relax(ragged, ragged.per_instance(inv_temp), with_weights=True).weights
-    return given.restore_axis(weights).astype(given.costs.dtype)
+    return weights[: ids.shape[0]].astype(given.costs.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -219,4 +219,4 @@ def _threshold(given: Arguments, ids: Array, goal: Goal, count: int) -> Array:
 
     ragged = _Ragged.of(given.candidates(), ids, count, anchors=True)
     criterion = goal.criterion._replace(search=search, value=value)
-    return jnp.moveaxis(solve_batch(criterion, ragged, ragged.read(goal.tolerance(ragged))), -1, 0)
+    return solve_batch(criterion, ragged, ragged.read(goal.tolerance(ragged)))

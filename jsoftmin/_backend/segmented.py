@@ -22,9 +22,8 @@ _USUAL_TERMS, _MOST_TERMS = 28, 64
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """Which of `count` segments each entry of the last axis belongs to."""
+    """`count` segments of `bins` bins each. `slots` has the bin of each entry of the first axis."""
 
-    ids: Array
     slots: Array
     is_crowded: Array
     count: int = dataclasses.field(metadata={"static": True})
@@ -33,50 +32,43 @@ class Segments:
     @classmethod
     def of(cls, ids: Array, count: int) -> "Segments":
         """Takes int32 ids below `count`. The last segment is padding, whose sums do not matter."""
-        ids, (size,) = as_unknown(ids), ids.shape
+        (size,) = ids.shape
         # An odd number of bins keeps ids that repeat every 2**k entries from sharing one.
         bins = -(-size // (_USUAL_TERMS * count)) | 1 if isinstance(size, int) else 1
-        slots = ids * bins + lax.rem(lax.iota(jnp.int32, size), jnp.int32(bins))
-        terms = jax.ops.segment_sum(jnp.ones(size, jnp.float32), slots, count * bins)
-        return cls(ids, slots, terms[:-bins].max() > _MOST_TERMS, count, bins)
+        slots = as_unknown(ids) * bins + lax.rem(lax.iota(jnp.int32, size), jnp.int32(bins))
+        loads = jax.ops.segment_sum(jnp.ones(size, jnp.float32), slots, count * bins)
+        return cls(slots, loads[:-bins].max() > _MOST_TERMS, count, bins)
 
     def spread(self, x: Array) -> Array:
         """From one value a segment to one an entry. An axis of length 1 broadcasts as it is."""
-        return x if x.shape[-1] == 1 else _gather(x, self.ids)
+        if x.shape[0] == 1:
+            return x
+        # The padding has no λ or tolerance of its own, and 1 is an ordinary value for both.
+        x = jnp.concatenate([x, jnp.ones_like(x, shape=(self.count - x.shape[0], *x.shape[1:]))])
+        return self._take(jnp.repeat(x, self.bins, 0))
 
-    def extreme(self, reduce: Callable[..., Array], x: Array) -> Array:
-        """Each segment's minimum or maximum."""
-        return _scatter(reduce, x, self.ids, self.count)
+    def into_bins(self, scatter: Callable[..., Array], x: Array) -> Array:
+        """A reduction of `jax.ops`, with the shape (count, bins, ...)."""
+        table = scatter(x, self.slots, self.count * self.bins)
+        return table.reshape(self.count, self.bins, *x.shape[1:])
 
-    def sum(self, x: Array, is_linear: bool) -> Array:
-        """Each segment's sum. Only the linear form, which may lose digits, can be transposed."""
-        add = functools.partial(
-            _scatter, jax.ops.segment_sum, index=self.slots, count=self.count * self.bins
-        )
+    def sums(self, x: Array) -> Array:
+        """Each bin's sum, which is linear in `x` but may lose digits."""
+        return self.into_bins(jax.ops.segment_sum, x)
 
-        def exact(x: Array) -> Array:
-            """Counts whole multiples of a small unit in integers. What is left is far smaller."""
-            info, size = jnp.finfo(x.dtype), add(jnp.abs(lax.stop_gradient(x)))
-            power = jnp.maximum(jnp.frexp(size)[1] - (info.bits - 3), info.minexp)
-            unit = ((power - info.minexp + 1).astype(f"int{info.bits}") << info.nmant).view(x.dtype)
-            step = _gather(unit, self.slots)
-            whole = jnp.round(x / step).astype(f"int{info.bits}")
-            rest = add(x - whole.astype(x.dtype) * step)
-            # XLA would start that scatter from the large part, and so lose its terms after all.
-            return add(whole).astype(x.dtype) * unit + as_unknown(rest)
+    def careful_sums(self, x: Array) -> Array:
+        """`sums`, with the whole multiples of a small unit counted in integers."""
+        info, size = jnp.finfo(x.dtype), self.sums(jnp.abs(x))
+        power = jnp.maximum(jnp.frexp(size)[1] - (info.bits - 3), info.minexp)
+        unit = ((power - info.minexp + 1).astype(f"int{info.bits}") << info.nmant).view(x.dtype)
+        step = self._take(unit.reshape(self.count * self.bins, *x.shape[1:]))
+        whole = jnp.round(x / step).astype(f"int{info.bits}")
+        rest = self.sums(x - whole.astype(x.dtype) * step)
+        # XLA would start that scatter from the large part, and so lose its terms after all.
+        return self.sums(whole).astype(x.dtype) * unit + as_unknown(rest)
 
-        sums = add(x) if is_linear else lax.cond(self.is_crowded, exact, add, x)
-        return sums.reshape(*x.shape[:-1], self.count, self.bins).sum(-1)
-
-
-def _scatter(reduce: Callable[..., Array], x: Array, index: Array, count: int) -> Array:
-    entries = jnp.moveaxis(x, -1, 0)
-    return jnp.moveaxis(reduce(entries, index, count, mode="promise_in_bounds"), 0, -1)
-
-
-def _gather(x: Array, index: Array) -> Array:
-    table = jnp.moveaxis(x, -1, 0)
-    return jnp.moveaxis(table.at[index].get(mode="clip", wrap_negative_indices=False), 0, -1)
+    def _take(self, table: Array) -> Array:
+        return table.at[self.slots].get(mode="clip", wrap_negative_indices=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,20 +76,23 @@ class SegmentLayout(Layout):
     """A row is a segment. Its values are repeated at each entry, so every formula runs unchanged.
 
     Attributes:
-      is_linear: Whether its sums serve a derivative rule, and not a kernel.
+      is_linear: Whether its sums serve a derivative rule, which JAX must be able to transpose.
     """
 
     segments: Segments
     is_linear: bool = False
+    axis: int = 0
 
     def min(self, x: Array) -> Array:
-        return self.segments.spread(self.segments.extreme(jax.ops.segment_min, x))
+        return self.segments.spread(self.segments.into_bins(jax.ops.segment_min, x).min(1))
 
     def max(self, x: Array) -> Array:
-        return self.segments.spread(self.segments.extreme(jax.ops.segment_max, x))
+        return self.segments.spread(self.segments.into_bins(jax.ops.segment_max, x).max(1))
 
     def sum(self, x: Array) -> Array:
-        return self.segments.spread(self.segments.sum(x, self.is_linear))
+        plain, careful = self.segments.sums, self.segments.careful_sums
+        sums = plain(x) if self.is_linear else lax.cond(self.segments.is_crowded, careful, plain, x)
+        return self.segments.spread(sums.sum(1))
 
     def only_if(
         self,
