@@ -34,7 +34,6 @@ from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import relax
-from jsoftmin._softmin.prior import GivenPrior, one_prior
 from jsoftmin._threshold.goal import Goal, certain_inv_temp
 
 __all__ = ["calibration_curve", "global_fixed", "grid_conformal", "mean_risk", "worst_case"]
@@ -60,7 +59,7 @@ def worst_case(
       >>> print(f"{baselines.worst_case([[0.0, 0.1], [0.0, 1.0]], 0.1):.3f}")
       6.932
     """
-    given = check_arguments(costs, axis, one_prior(weights, log_weights), where, maximize)
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
     return _worst_case(given, given.check_tol(tol))
 
 
@@ -87,7 +86,7 @@ def mean_risk(
       >>> print(baselines.mean_risk([[0.0, 0.1], [0.0, 1.0]], 0.1, grid=range(10)))
       5.0
     """
-    given = _check_sample(costs, axis, one_prior(weights, log_weights), where, maximize)
+    given = _check_sample(costs, axis, weights, log_weights, where, maximize)
     points = None if grid is None else _check_grid(given, "grid", grid)
     return or_raise(given, _mean_risk(given, given.check_tol(tol), points))
 
@@ -128,7 +127,7 @@ def global_fixed(
       >>> print(f"{baselines.global_fixed(costs, 0.1, 0.5, groups=groups, num_groups=2):.3f}")
       3.461
     """
-    given = _check_sample(costs, axis, one_prior(weights, log_weights), where, maximize)
+    given = _check_sample(costs, axis, weights, log_weights, where, maximize)
     check_alpha(alpha)
     rule = check_rule(given.batch_shape, alpha, groups=groups, num_groups=num_groups)
     points = None if grid is None else _check_grid(given, "grid", grid)
@@ -158,7 +157,7 @@ def grid_conformal(
       >>> print(baselines.grid_conformal(costs, 0.1, grid=range(10)))
       6.0
     """
-    given = _check_sample(costs, axis, one_prior(weights, log_weights), where, maximize)
+    given = _check_sample(costs, axis, weights, log_weights, where, maximize)
     points = _check_grid(given, "grid", grid)
     return or_raise(
         given, _grid_conformal(given, given.check_tol(tol), Level(check_alpha(alpha), None), points)
@@ -187,15 +186,20 @@ def calibration_curve(
       >>> print(*(f"{q:.3f}" for q in baselines.calibration_curve(costs, [0.0, 5.74, 100.0])))
       0.180 0.100 0.007
     """
-    given = _check_sample(costs, axis, one_prior(weights, log_weights), where, maximize)
+    given = _check_sample(costs, axis, weights, log_weights, where, maximize)
     points = _check_grid(given, "inv_temps", inv_temps)
     return or_raise(given, _calibration_curve(given, points, Level(check_alpha(alpha), None)))
 
 
 def _check_sample(
-    costs: Values, axis: Axis, weights: GivenPrior, where: Values | None, maximize: bool
+    costs: Values,
+    axis: Axis,
+    weights: Values | None,
+    log_weights: Values | None,
+    where: Values | None,
+    maximize: bool,
 ) -> Arguments:
-    given = check_arguments(costs, axis, weights, where, maximize)
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
     check_count(math.prod(given.batch_shape))
     return given
 

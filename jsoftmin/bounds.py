@@ -19,6 +19,7 @@ from jax import Array, lax
 
 from jsoftmin._backend.elementary import divide, exp, log1p, over_inv_temp, ratio
 from jsoftmin._base.checks import Values
+from jsoftmin._base.export import exportable
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria import _lower_limit
 from jsoftmin._softmin.candidates import Candidates
@@ -51,14 +52,12 @@ __all__ = [
 _UP, _DOWN = 1, -1
 
 
+@exportable
 class Interval(NamedTuple):
     """A lower and an upper bound for each instance."""
 
     lower: Array
     upper: Array
-
-
-jax.export.register_namedtuple_serialization(Interval, serialized_name="jsoftmin.bounds.Interval")
 
 
 def worst_case(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:

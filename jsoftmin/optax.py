@@ -14,6 +14,7 @@ from jsoftmin import layer
 from jsoftmin._backend.elementary import log
 from jsoftmin._backend.rounding import rounded
 from jsoftmin._base import checks
+from jsoftmin._base.export import exportable
 from jsoftmin._base.sums import Sum, total
 from jsoftmin._calibrate.conclude import Calibration
 
@@ -24,6 +25,7 @@ _Path = tuple[str, ...]
 _ROUNDING = 4  # In units of the type's epsilon. It covers our log, and the exp that undoes it.
 
 
+@exportable
 class KeepCalibratedState(NamedTuple):
     """All that `keep_calibrated` remembers.
 
@@ -35,11 +37,6 @@ class KeepCalibratedState(NamedTuple):
 
     floors: Any
     num_rejected: Array
-
-
-jax.export.register_namedtuple_serialization(
-    KeepCalibratedState, serialized_name="jsoftmin.optax.KeepCalibratedState"
-)
 
 
 def keep_calibrated(

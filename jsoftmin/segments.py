@@ -23,7 +23,6 @@ from jsoftmin._criteria.criterion import Search
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import relax
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.threshold import PER_INSTANCE, solve_batch
 
@@ -67,7 +66,7 @@ def softmin(
       >>> print(*(f"{x:.3f}" for x in values))
       2.313 -inf 901.313
     """
-    options = one_prior(weights, log_weights), where, maximize, normalize
+    options = weights, log_weights, where, maximize, normalize
     given, ids, outline = _check(costs, segment_ids, num_segments, options)
     return _softmin(given, ids, outline.check_inv_temp(inv_temp), num_segments, bool(normalize))
 
@@ -92,7 +91,7 @@ def gibbs_weights(
       >>> print(segments.gibbs_weights([3, 7, 3, 0], [0, 1, 0, -1], 1.0, num_segments=2))
       [0.5 1.  0.5 0. ]
     """
-    options = one_prior(weights, log_weights), where, maximize, True
+    options = weights, log_weights, where, maximize, True
     given, ids, outline = _check(costs, segment_ids, num_segments, options)
     return _weights(given, ids, outline.check_inv_temp(inv_temp), num_segments)
 
@@ -122,7 +121,7 @@ def threshold(
       >>> print(f"{found[0]:.2f} {found[1]:.2f}")
       6.92 0.00
     """
-    options = one_prior(weights, log_weights), where, maximize, normalize
+    options = weights, log_weights, where, maximize, normalize
     given, ids, outline = _check(costs, segment_ids, num_segments, options)
     return _threshold(
         given, ids, check_goal(outline, tol, rtol, criterion, normalize), num_segments
@@ -130,7 +129,7 @@ def threshold(
 
 
 def _check(
-    costs: Values, segment_ids: Values, num_segments: int, options: tuple[Any, Any, bool, bool]
+    costs: Values, segment_ids: Values, num_segments: int, options: tuple[Any, Any, Any, bool, bool]
 ) -> tuple[Arguments, Array, Arguments]:
     """The arguments, the ids, and the outline of a dense batch with the same instances."""
     given = check_arguments(costs, 0, *options, keep_level=True)

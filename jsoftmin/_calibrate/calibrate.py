@@ -19,7 +19,6 @@ from jsoftmin._quantile.rank import Level
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.implicit import as_root
 
@@ -95,9 +94,7 @@ def calibrate(
       >>> print(f"{result.inv_temp:.2f} of {result.worst_case:.2f}, rank {result.rank}")
       5.74 of 6.93, rank 18
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     goal = check_goal(given, tol, rtol, criterion, normalize)
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
     rule = check_rule(given.batch_shape, alpha, *options, given.check_episode_axis(episode_axis))

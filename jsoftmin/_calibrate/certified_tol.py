@@ -19,7 +19,6 @@ from jsoftmin._criteria import get_criterion
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._softmin.statistics import spread
 from jsoftmin._threshold.goal import certain_inv_temp
 
@@ -86,9 +85,7 @@ def certified_tol(
       >>> print(f"{jsm.certified_tol(costs, 5.74):.3f}")
       0.100
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     chosen = get_criterion(criterion, normalize, given.weights is not None)
     if relative and not chosen.is_cost_error:
         raise ValueError(f"criterion={criterion!r} has no cost units, so it cannot be relative.")

@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jsoftmin._base.export import exportable
 from jsoftmin._calibrate.scores import Scores, oriented, shared_worst_case
 from jsoftmin._quantile.quantile import Quantile, quantile
 from jsoftmin._quantile.rule import Rule
 
 
+@exportable
 class Calibration(NamedTuple):
     """The result of `calibrate`, a pytree.
 
@@ -36,9 +37,6 @@ class Calibration(NamedTuple):
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!s}" for name, value in self._asdict().items())
         return f"Calibration({fields})"
-
-
-jax.export.register_namedtuple_serialization(Calibration, serialized_name="jsoftmin.Calibration")
 
 
 def conclude(scores: Scores, rule: Rule) -> Calibration:

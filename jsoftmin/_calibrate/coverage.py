@@ -12,7 +12,6 @@ from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.pool import Pool, Sample, check_pool
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 
 MEASURES_ONLY = "it measures these instances, and promises nothing about others. Use calibrate"
@@ -48,9 +47,7 @@ def coverage(
       >>> print(jsm.coverage([[0.0, 0.1], [0.0, 1.0]], 2.0, tol=0.1))
       0.5
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     pool = check_pool(given.batch_shape, groups, num_groups, sample_weight, axis_name)
     goal = check_goal(given, tol, rtol, criterion, normalize)
     return _coverage(given, given.check_inv_temp(inv_temp), goal, pool)

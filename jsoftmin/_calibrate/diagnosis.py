@@ -10,6 +10,7 @@ from jax import Array, lax
 from jsoftmin._backend.mesh import AxisName
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis, Values
+from jsoftmin._base.export import exportable
 from jsoftmin._calibrate.coverage import MEASURES_ONLY, measure, share_covered
 from jsoftmin._calibrate.scores import oriented, shared_worst_case, threshold_scores
 from jsoftmin._criteria.ess import ESS
@@ -18,12 +19,12 @@ from jsoftmin._quantile.quantile import quantile
 from jsoftmin._quantile.rank import Level, check_level
 from jsoftmin._quantile.rule import Rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 
 _TAILS = (0.5, 0.1, 0.01)
 
 
+@exportable
 class Diagnosis(NamedTuple):
     """The result of `diagnose`, a pytree. Each field is a scalar, or has one entry a group.
 
@@ -57,9 +58,6 @@ class Diagnosis(NamedTuple):
         return f"Diagnosis(\n{''.join(lines)})"
 
 
-jax.export.register_namedtuple_serialization(Diagnosis, serialized_name="jsoftmin.Diagnosis")
-
-
 @checks.refuses(confidence=MEASURES_ONLY)
 def diagnose(
     costs: Values,
@@ -90,9 +88,7 @@ def diagnose(
       >>> print(report.coverage, report.zero_share, f"{report.error_worst:.3f}")
       0.5 0.5 0.283
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     goal = check_goal(given, tol, rtol, criterion, normalize)
     pool = check_pool(given.batch_shape, groups, num_groups, sample_weight, axis_name)
     return _diagnose(given, given.check_inv_temp(inv_temp), goal, pool)

@@ -21,7 +21,6 @@ from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._quantile.pool import Pool, Sample, check_pool
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._softmin.statistics import spread
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.implicit import as_root
@@ -71,9 +70,7 @@ def mean_threshold(
       >>> print(f"{jsm.mean_threshold(values, 0.1, criterion='kl', maximize=True):.4f}")
       0.8349
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     pool = check_pool(given.batch_shape, axis_name=axis_name)
     goal = check_goal(given, tol, None, criterion, normalize)
     checks.as_scalar("tol", goal.tol, "It bounds one mean.")

@@ -17,7 +17,6 @@ from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.rank import check_count
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import certain_inv_temp
 
 
@@ -65,9 +64,7 @@ def calibrate_risk(
       >>> print(f"{jsm.calibrate_risk(costs, tol=0.1):.2f}")
       2.01
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     check_count(math.prod(given.batch_shape))
     chosen = get_criterion(criterion, normalize)
     if not chosen.is_cost_error:

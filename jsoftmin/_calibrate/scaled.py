@@ -14,17 +14,18 @@ from jsoftmin._backend.mesh import AxisName
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import is_positive_and_finite, with_rank
 from jsoftmin._base.checks import Axis, Values
+from jsoftmin._base.export import exportable
 from jsoftmin._calibrate.conclude import conclude
 from jsoftmin._calibrate.scores import Scores, or_raise, shared_worst_case, threshold_scores
 from jsoftmin._quantile.pool import check_labels
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 
 _ROUNDING = 4  # In units of the type's epsilon. It covers Λ/s, and the product that undoes it.
 
 
+@exportable
 class ScaledCalibration(NamedTuple):
     """The result of `calibrate_scaled`, a pytree.
 
@@ -76,11 +77,6 @@ class ScaledCalibration(NamedTuple):
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!s}" for name, value in self._asdict().items())
         return f"ScaledCalibration({fields})"
-
-
-jax.export.register_namedtuple_serialization(
-    ScaledCalibration, serialized_name="jsoftmin.ScaledCalibration"
-)
 
 
 def calibrate_scaled(
@@ -149,9 +145,7 @@ def calibrate_scaled(
       >>> print(*(f"{x:.2f}" for x in result.inv_temp([0.1, 0.3, 9.0])))
       1.62 4.85 6.93
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     goal = check_goal(given, tol, rtol, criterion, normalize)
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
     rule = check_rule(given.batch_shape, alpha, *options, given.check_episode_axis(episode_axis))

@@ -155,6 +155,7 @@ def check_arguments(
     costs: Values,
     axis: Axis,
     weights: GivenPrior,
+    log_weights: Values | None,
     where: Values | None,
     maximize: bool,
     normalize: bool = True,
@@ -170,7 +171,7 @@ def check_arguments(
             "costs is a single number, with no axis of candidates. Give a vector or more. In a "
             "call, the costs come before inv_temp or tol."
         )
-    axis, weights = checks.as_axes(axis, array.shape), one_prior(weights, None)
+    axis, weights = checks.as_axes(axis, array.shape), one_prior(weights, log_weights)
     mask = checks.check_mask(where, array.shape, "costs")
     if keep_level or not _would_round(array):
         array = checks.as_floats("costs", array)

@@ -15,7 +15,6 @@ from jsoftmin._base.checks import Axis, Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import Gibbs, finite_candidates, finite_excess, tie_shares
-from jsoftmin._softmin.prior import one_prior
 
 
 class Options(TypedDict, total=False):
@@ -35,11 +34,7 @@ def check_options(costs: Values, options: Options, keep_level: bool = False) -> 
     """`check_arguments`, for a function that takes ``**options``."""
     for name in options.keys() - _DEFAULTS.keys():
         raise TypeError(f"Got an unexpected keyword {name!r}. The options are {list(_DEFAULTS)}.")
-    full = _DEFAULTS | options
-    prior = one_prior(full["weights"], full["log_weights"])
-    return check_arguments(
-        costs, full["axis"], prior, full["where"], full["maximize"], keep_level=keep_level
-    )
+    return check_arguments(costs, **(_DEFAULTS | options), keep_level=keep_level)
 
 
 class Landscape:

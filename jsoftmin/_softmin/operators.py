@@ -12,7 +12,6 @@ from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import Gibbs, relax
 from jsoftmin._softmin.partition import uniform_weights
-from jsoftmin._softmin.prior import one_prior
 
 
 def softmin(
@@ -56,7 +55,7 @@ def softmin(
       1.0
     """
     given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize, keep_level=True
+        costs, axis, weights, log_weights, where, maximize, normalize, keep_level=True
     )
     return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
 
@@ -80,7 +79,7 @@ def mellowmax(
       1.5222
     """
     given = check_arguments(
-        values, axis, one_prior(weights, log_weights), where, True, normalize, keep_level=True
+        values, axis, weights, log_weights, where, True, normalize, keep_level=True
     )
     return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
 
@@ -104,7 +103,7 @@ def gibbs_weights(
       >>> print(jsm.gibbs_weights([0.0, 0.0, 5.0], float("inf"), weights=[1, 3, 4]))
       [0.25 0.75 0.  ]
     """
-    given = check_arguments(costs, axis, one_prior(weights, log_weights), where, maximize)
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
     return _weights(given, given.check_inv_temp(inv_temp), False)
 
 
@@ -125,7 +124,7 @@ def log_gibbs_weights(
       >>> print(jsm.log_gibbs_weights([0.0, 1.0], 1000.0)[1])
       -1000.0
     """
-    given = check_arguments(costs, axis, one_prior(weights, log_weights), where, maximize)
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
     return _weights(given, given.check_inv_temp(inv_temp), True)
 
 
@@ -149,9 +148,7 @@ def relaxation_error(
       >>> print(f"{jsm.relaxation_error([1e6, 1e6 + 1], 1000.0):.4e}")
       6.9315e-04
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     return _error(given, given.check_inv_temp(inv_temp), bool(normalize))
 
 

@@ -12,7 +12,6 @@ from jsoftmin._base.checks import Axis, Values
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.implicit import as_root
 from jsoftmin._threshold.verify import solve_for
@@ -66,9 +65,7 @@ def threshold(
       >>> print(jsm.threshold([[0.0, 1.0], [3.0, 3.0]], 0.1).tolist())  # doctest: +ELLIPSIS
       [6.92..., 0.0]
     """
-    given = check_arguments(
-        costs, axis, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
     return _threshold(given, check_goal(given, tol, rtol, criterion, normalize))
 
 

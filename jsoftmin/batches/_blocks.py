@@ -67,7 +67,7 @@ def as_batch(item: Any) -> Batch:
 def split_shape(shape: tuple[int, ...], axis: Axis) -> tuple[tuple[int, ...], int]:
     """The batch shape and the number of candidates. It checks `axis` without reading any cost."""
     given = jax.eval_shape(
-        lambda costs: check_arguments(costs, axis, None, None, False).check_has_candidates(),
+        lambda costs: check_arguments(costs, axis, None, None, None, False).check_has_candidates(),
         jax.ShapeDtypeStruct(shape, np.float32),
     )
     return given.batch_shape, given.length

@@ -16,7 +16,6 @@ from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis
 from jsoftmin._calibrate.scores import describe_cost, refuse_bad_costs, thresholds_and_counted
 from jsoftmin._softmin.arguments import Arguments, check_arguments
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin.batches._blocks import Batch, blocks
 
@@ -51,11 +50,11 @@ class Settings:
     def check(self, batch: Batch, axis: Axis = -1) -> tuple[Arguments, Goal]:
         """The checked arguments of a batch that fits in memory."""
         source = self if batch.prior is None else batch
-        weights = one_prior(source.weights, source.log_weights)
+        prior = source.weights, source.log_weights
         tol = self.tol if batch.tol is None else batch.tol
         rtol = self.rtol if batch.rtol is None else batch.rtol
         given = check_arguments(
-            batch.costs, axis, weights, batch.where, self.maximize, self.normalize
+            batch.costs, axis, *prior, batch.where, self.maximize, self.normalize
         )
         return given, check_goal(given, tol, rtol, self.criterion, self.normalize)
 

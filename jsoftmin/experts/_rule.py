@@ -14,6 +14,7 @@ from jsoftmin._backend.elementary import over_inv_temp
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import along_axis, with_rank
 from jsoftmin._base.checks import MAX_COUNT, Axis, Values
+from jsoftmin._base.export import exportable
 from jsoftmin._base.margins import noise
 from jsoftmin._base.sums import Sum, prefixes, total
 from jsoftmin._softmin.arguments import Arguments, check_arguments
@@ -21,6 +22,7 @@ from jsoftmin._softmin.prior import Prior, has_weight
 from jsoftmin.experts._standing import Standing
 
 
+@exportable
 class State(NamedTuple):
     """All that a rule remembers. With `maximize`, the losses are rewards.
 
@@ -39,6 +41,7 @@ class State(NamedTuple):
     learner_residual: Array
 
 
+@exportable
 class History(NamedTuple):
     """What happened in each round. The rounds lie along the first axis.
 
@@ -51,10 +54,6 @@ class History(NamedTuple):
     weights: Array
     predictions: Any
     losses: Array
-
-
-jax.export.register_namedtuple_serialization(State, serialized_name="jsoftmin.experts.State")
-jax.export.register_namedtuple_serialization(History, serialized_name="jsoftmin.experts.History")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -157,7 +156,7 @@ class Rule(abc.ABC):
 
     def _check(self, losses: Values) -> Arguments:
         given = check_arguments(
-            losses, self.axis, self.prior, self.where, self.maximize, keep_level=True
+            losses, self.axis, self.prior, None, self.where, self.maximize, keep_level=True
         ).check_has_candidates()
         shape = np.shape(self.inv_temp)
         checks.check_broadcasts("inv_temp", shape, given.batch_shape, "the batch shape")

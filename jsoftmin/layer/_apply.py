@@ -9,16 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin._backend.rows import Axes
+from jsoftmin._backend.mesh import Axes
 from jsoftmin._base.arrays import is_positive_and_finite
-from jsoftmin._base.checks import Values
+from jsoftmin._base.checks import Values, as_floats
 from jsoftmin._calibrate.scores import oriented
 from jsoftmin._quantile.quantile import conformal_quantile
 from jsoftmin._quantile.smooth import smooth_quantile
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.operators import gibbs_weights, log_gibbs_weights, softmin
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal
 from jsoftmin.layer._penalties import guarded_thresholds
 from jsoftmin.layer._running import pooled_axes, update
@@ -74,10 +73,9 @@ def apply(
     """
     check_state(settings, state, frozen=not training)
     check_parameter(settings, log_inv_temp)
-    # λ depends on the gaps alone, and they can be kept where the costs' level must be rounded.
-    prior = one_prior(weights, log_weights)
-    given = settings.check(costs, prior, where)
-    level = settings.check(costs, prior, where, True) if settings.output == "value" else given
+    given = level = settings.check(costs, weights, log_weights, where)
+    if settings.output == "value":  # `given` may have lost the costs' level, to keep their gaps.
+        level = dataclasses.replace(given, costs=as_floats("costs", costs))
     if not training or settings.temperature == "fixed":
         return _evaluate(settings, state, given, level, log_inv_temp), state
     return _train(settings, state, given, level, log_inv_temp, pooled_axes(settings, state, given))

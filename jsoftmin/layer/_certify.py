@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.mesh import Axes
 from jsoftmin._backend.rounding import rounded
-from jsoftmin._backend.rows import Axes, sample_rows
+from jsoftmin._backend.rows import sample_rows
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._calibrate.certified_tol import certify
@@ -20,7 +21,6 @@ from jsoftmin._calibrate.scores import Scores, or_raise, with_counted
 from jsoftmin._quantile.pool import Pool, check_pool
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin.layer._apply import frozen_inv_temp
 from jsoftmin.layer._penalties import excess_of, guarded_thresholds, typical_spread
 from jsoftmin.layer._running import pooled_axes, with_typical
@@ -87,7 +87,7 @@ def calibrate(
     check_state(settings, state)
     if test_weight is not None:
         checks.as_scalar("test_weight", test_weight, "A layer holds one λ, so pass the largest.")
-    given = settings.check(costs, one_prior(weights, log_weights), where)
+    given = settings.check(costs, weights, log_weights, where)
     options: Any = {"sample_weight": sample_weight, "test_weight": test_weight}
     axes = _pooled_if_mapped(settings, state, given)
     rule = check_rule(given.batch_shape, settings.alpha, confidence, axis_name=axes, **options)
@@ -116,9 +116,7 @@ def tolerance(
     """
     check_state(settings, state, frozen=True)
     if costs is not None:
-        return _tolerance(
-            settings, state, settings.check(costs, one_prior(weights, log_weights), where)
-        )
+        return _tolerance(settings, state, settings.check(costs, weights, log_weights, where))
     goal = settings.goal(state.step)
     shared = _or_reported(settings, state, jnp.nan if goal.rtol is not None else goal.tol)
     if checks.has_known_nan(shared):
@@ -143,7 +141,7 @@ def coverage(
     """`jsoftmin.coverage` at the layer's λ and its `tolerance`. See `apply` for the arguments."""
     check_state(settings, state, frozen=True)
     check_parameter(settings, log_inv_temp)
-    given = settings.check(costs, one_prior(weights, log_weights), where)
+    given = settings.check(costs, weights, log_weights, where)
     axes = _pooled_if_mapped(settings, state, given)
     pool = check_pool(given.batch_shape, sample_weight=sample_weight, axis_name=axes)
     return _coverage(settings, state, given, log_inv_temp, pool)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._backend.mesh import axis_names, count, gather_vmapped, manual_axes, varying_in
-from jsoftmin._backend.rows import Axes, sample_rows
+from jsoftmin._backend.mesh import Axes, axis_names, count, gather_vmapped, manual_axes, varying_in
+from jsoftmin._backend.rows import sample_rows
 from jsoftmin._backend.selection import kth_smallest
 from jsoftmin._calibrate.scores import oriented
 from jsoftmin._quantile.pool import check_pool

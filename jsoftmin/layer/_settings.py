@@ -18,7 +18,6 @@ from jsoftmin._criteria import get_criterion
 from jsoftmin._criteria.criterion import Criterion
 from jsoftmin._quantile.rank import check_alpha, required_instances
 from jsoftmin._softmin.arguments import Arguments, check_arguments
-from jsoftmin._softmin.prior import GivenPrior
 from jsoftmin._threshold.goal import Goal, check_goal
 
 DEFAULT_RTOL = 0.2
@@ -85,13 +84,18 @@ class Settings:
         return Goal(tol, rtol, self.limited)
 
     def check(
-        self, costs: Values, weights: GivenPrior, where: Values | None, keep_level: bool = False
+        self,
+        costs: Values,
+        weights: Values | None,
+        log_weights: Values | None,
+        where: Values | None,
     ) -> Arguments:
         """Checks the arguments of a call."""
-        get_criterion(self.criterion, self.normalize, has_prior=weights is not None)
-        return check_arguments(
-            costs, self.axis, weights, where, self.maximize, self.normalize, keep_level=keep_level
+        given = check_arguments(
+            costs, self.axis, weights, log_weights, where, self.maximize, self.normalize
         )
+        get_criterion(self.criterion, self.normalize, has_prior=given.weights is not None)
+        return given
 
 
 def configure(

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jsoftmin._backend.elementary import exp, log
 from jsoftmin._backend.rounding import rounded
 from jsoftmin._base import checks
+from jsoftmin._base.export import exportable
 from jsoftmin.layer._settings import Settings
 
 VERSION = 2
@@ -21,6 +22,7 @@ UNUSED = -1.0
 _SCHEDULE_ROUNDING = 1e-6  # A schedule's last digit depends on how it was compiled.
 
 
+@exportable
 class State(NamedTuple):
     """A layer's state. Checkpoints rely on these names, their order, shapes and types.
 
@@ -47,9 +49,6 @@ class State(NamedTuple):
     spreads: Array
     thresholds: Array
     suspects: Array
-
-
-jax.export.register_namedtuple_serialization(State, serialized_name="jsoftmin.layer.State")
 
 
 def init(settings: Settings) -> State:

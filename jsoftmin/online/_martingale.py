@@ -14,6 +14,7 @@ from jsoftmin._backend.elementary import divide, exp, log, log1p, log_add_exp
 from jsoftmin._backend.mesh import gathered
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis, Values
+from jsoftmin._base.export import exportable
 from jsoftmin._calibrate.scores import Scores
 from jsoftmin._softmin.prior import one_prior
 from jsoftmin.online._stream import (
@@ -31,6 +32,7 @@ _EPOCH = checks.MAX_COUNT - 1  # Ranks restart after this many, so that n + 1 fi
 _GENERATOR = "threefry2x32"
 
 
+@exportable
 class MartingaleState(NamedTuple):
     """All that a martingale remembers.
 
@@ -57,11 +59,6 @@ class MartingaleState(NamedTuple):
     num_epochs: Array
     num_rejected: Array
     seed: Array
-
-
-jax.export.register_namedtuple_serialization(
-    MartingaleState, serialized_name="jsoftmin.online.MartingaleState"
-)
 
 
 @jax.tree_util.register_dataclass

@@ -58,7 +58,7 @@ class Stream:
                 "weights was given both for the whole stream and for this step. Drop one of them."
             )
         prior = self.weights if weights is None else weights
-        given = check_arguments(costs, self.axis, prior, where, self.maximize, self.normalize)
+        given = check_arguments(costs, self.axis, prior, None, where, self.maximize, self.normalize)
         check_count(math.prod(given.batch_shape))
         return given, check_goal(given, self.tol, self.rtol, self.criterion, self.normalize)
 

@@ -15,6 +15,7 @@ from jsoftmin._backend.mesh import AxisName, axis_names
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import is_positive_and_finite, with_rank
 from jsoftmin._base.checks import Axis, Values
+from jsoftmin._base.export import exportable
 from jsoftmin._base.margins import noise
 from jsoftmin._base.sums import Sum, total
 from jsoftmin._calibrate.scores import Scores, shared_worst_case
@@ -30,6 +31,7 @@ from jsoftmin.online._stream import (
 )
 
 
+@exportable
 class TrackerState(NamedTuple):
     """All that a tracker remembers. Each field is a scalar, or has one entry a group.
 
@@ -60,11 +62,6 @@ class TrackerState(NamedTuple):
         """The mean coverage of the steps so far; NaN before the first."""
         covered = jnp.asarray(self.covered)
         return divide(covered, jnp.asarray(self.num_steps, covered.dtype))
-
-
-jax.export.register_namedtuple_serialization(
-    TrackerState, serialized_name="jsoftmin.online.TrackerState"
-)
 
 
 @jax.tree_util.register_dataclass

@@ -23,7 +23,6 @@ from jsoftmin._quantile.pool import Pool, check_pool
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import relax
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.implicit import as_root
 from jsoftmin._threshold.threshold import PER_INSTANCE
@@ -70,9 +69,7 @@ def pairwise_softmin(
       >>> print(f"{values[0]:.4f} {values[1]:.4f}")
       0.4778 3.4778
     """
-    matrix = check_matrix(
-        cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    matrix = check_matrix(cost_fn, x, y, weights, log_weights, where, maximize, normalize)
     return _softmin(matrix, matrix.outline.check_inv_temp(inv_temp), bool(normalize))
 
 
@@ -105,7 +102,7 @@ def gibbs_mean(
       >>> print(f"{means[0]:.2f} {means[1]:.2f}")
       11.19 15.00
     """
-    matrix = check_matrix(cost_fn, x, y, one_prior(weights, log_weights), where, maximize, True)
+    matrix = check_matrix(cost_fn, x, y, weights, log_weights, where, maximize, True)
     array = checks.as_floats("values", values)
     if array.shape[:1] != matrix.shape[1:]:
         raise ValueError(
@@ -142,9 +139,7 @@ def threshold(
       >>> print(f"{found[0]:.2f} {found[1]:.2f}")
       6.92 0.00
     """
-    matrix = check_matrix(
-        cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    matrix = check_matrix(cost_fn, x, y, weights, log_weights, where, maximize, normalize)
     return _threshold(matrix, check_goal(matrix.outline, tol, rtol, criterion, normalize))
 
 
@@ -186,9 +181,7 @@ def calibrate(
       >>> print(f"{result.inv_temp:.2f} of {result.worst_case:.2f}, rank {result.rank}")
       5.74 of 6.93, rank 18
     """
-    matrix = check_matrix(
-        cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    matrix = check_matrix(cost_fn, x, y, weights, log_weights, where, maximize, normalize)
     goal = check_goal(matrix.outline, tol, rtol, criterion, normalize)
     options = confidence, groups, num_groups, sample_weight, test_weight, axis_name
     result, roots = _calibrate(matrix, goal, check_rule(matrix.shape[:1], alpha, *options))
@@ -228,9 +221,7 @@ def coverage(
       >>> print(pairwise.coverage(lambda a, b: a * b, x, y, 2.0, tol=0.1))
       0.5
     """
-    matrix = check_matrix(
-        cost_fn, x, y, one_prior(weights, log_weights), where, maximize, normalize
-    )
+    matrix = check_matrix(cost_fn, x, y, weights, log_weights, where, maximize, normalize)
     pool = check_pool(matrix.shape[:1], groups, num_groups, sample_weight, axis_name)
     goal = check_goal(matrix.outline, tol, rtol, criterion, normalize)
     return _coverage(matrix, matrix.outline.check_inv_temp(inv_temp), goal, pool)

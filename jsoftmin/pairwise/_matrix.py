@@ -28,7 +28,7 @@ from jsoftmin._base.autodiff import evaluated_by
 from jsoftmin._base.checks import Values
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates
-from jsoftmin._softmin.prior import GivenPrior, Prior, check_prior, has_weight
+from jsoftmin._softmin.prior import Prior, check_prior, has_weight, one_prior
 
 T = TypeVar("T")
 PairFunction: TypeAlias = Callable[[Any, Any], Any]
@@ -210,7 +210,8 @@ def check_matrix(
     cost_fn: PairFunction,
     x: Any,
     y: Any,
-    weights: GivenPrior,
+    weights: Values | None,
+    log_weights: Values | None,
     where: Values | PairFunction | None,
     maximize: bool,
     normalize: bool,
@@ -218,6 +219,7 @@ def check_matrix(
     """Checks the arguments that every function of a lazy matrix takes."""
     if not callable(cost_fn):
         raise TypeError(f"cost_fn must be a function of x[i] and y[j], got {type(cost_fn)}.")
+    prior = one_prior(weights, log_weights)
     given = zip(jax.tree.leaves(x), jax.tree.leaves(y), strict=False)
     x, y = _check_points("x", x), _check_points("y", y)
     for a, b in given:  # A single point has gaps only to those of the other set.
@@ -229,11 +231,11 @@ def check_matrix(
             both = np.concatenate([a, b])
             checks.refuse_narrowing("x with y", both, jax.dtypes.canonicalize_dtype(both.dtype))
     where_fn, where = (where, None) if callable(where) else (None, where)
-    matrix = _traced(cost_fn, where_fn, x, y, bool(maximize), varying_in((x, y, weights, where)))
+    matrix = _traced(cost_fn, where_fn, x, y, bool(maximize), varying_in((x, y, prior, where)))
     if matrix.shape[1] == 0:
         raise ValueError("y has no candidates. Give at least one; it may be masked with `where`.")
     mask = checks.check_mask(where, matrix.shape, "the cost matrix")
-    prior = check_prior(weights, matrix.outline.costs, 1, mask, normalize)
+    prior = check_prior(prior, matrix.outline.costs, 1, mask, normalize)
     return dataclasses.replace(matrix, weights=prior, where=mask)
 
 

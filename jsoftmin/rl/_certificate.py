@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jsoftmin._backend.elementary import divide
 from jsoftmin._base.checks import Values, require_if_concrete
+from jsoftmin._base.export import exportable
 from jsoftmin._base.margins import noise
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import relax
@@ -16,6 +17,7 @@ from jsoftmin.rl._fixed_point import iterate
 from jsoftmin.rl._mdp import MDP, check_mdp, check_values, expect, look_ahead, with_policy
 
 
+@exportable
 class Certificate(NamedTuple):
     """Upper bounds that hold at every state whose optimal value V* is finite.
 
@@ -26,9 +28,6 @@ class Certificate(NamedTuple):
 
     value_error: Array
     regret: Array
-
-
-jax.export.register_namedtuple_serialization(Certificate, serialized_name="jsoftmin.rl.Certificate")
 
 
 def certificate(mdp: MDP, values: Values, policy: Values) -> Certificate:

@@ -14,7 +14,7 @@ from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
-from jsoftmin._softmin.prior import Prior, one_prior
+from jsoftmin._softmin.prior import Prior
 
 ROW_SLACK = 1e-5  # A row of transitions that sums to within this of 1 may be 1 but for rounding.
 
@@ -79,9 +79,7 @@ def make_mdp(
             f"costs must have shape (states, actions), with one of each or more, got {costs.shape}."
             " Use jax.vmap for a batch of processes."
         )
-    given = check_arguments(
-        costs, -1, one_prior(weights, log_weights), where, maximize, keep_level=True
-    )
+    given = check_arguments(costs, -1, weights, log_weights, where, maximize, keep_level=True)
     if isinstance(exact, np.ndarray) and not checks.is_traced(given.where):
         # Rounding matters only near each state's best cost, and not among its penalties.
         signed = (-1.0 if maximize else 1.0) * exact.astype(np.float64)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jsoftmin._base import checks
 from jsoftmin._base.autodiff import keep_rule, partial_jvp
 from jsoftmin._base.checks import Values
+from jsoftmin._base.export import exportable
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.gibbs import relax
 from jsoftmin._softmin.partition import Relaxation
@@ -29,6 +30,7 @@ from jsoftmin.rl._mdp import (
 _UNDISCOUNTED_STEPS = 100_000  # Without a discount, the values may grow for ever.
 
 
+@exportable
 class Solution(NamedTuple):
     """The result of `value_iteration`.
 
@@ -49,9 +51,6 @@ class Solution(NamedTuple):
     residual: Array
     num_steps: Array
     converged: Array
-
-
-jax.export.register_namedtuple_serialization(Solution, serialized_name="jsoftmin.rl.Solution")
 
 
 def value_iteration(
