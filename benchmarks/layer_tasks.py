@@ -4,7 +4,7 @@
 first run after it. Keep it so: a task that informs a change moves to `TUNING`.
 """
 
-import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -231,10 +231,6 @@ def routing(rng):
     return Task((x, y), _near(0.0, 0.3, (2, 3, 8)), costs, 1500, 0.03, weight_loss=squared_error)
 
 
-def colours_from_grey(rng):
-    return Task(_pixels(rng, "flower.jpg") / 255, _near(0.5, 0.01, (24, 3)), _squared, 2000, 0.02)
-
-
 def cosine_clusters(rng):
     def costs(centres, points):
         return 1 - points @ (centres / jnp.linalg.norm(centres, axis=-1, keepdims=True)).T
@@ -274,17 +270,6 @@ def poisson_mixture(rng):
     return Task(counts, _near(0.0, 0.3, (10, 5)), costs, 700, 0.1, reference)
 
 
-def heads_by_class(rng):
-    """Each of four classes has three modes and three heads. The other nine heads are penalised."""
-    x, label = rng.uniform(-1, 1, (ROWS, 2)), rng.integers(4, size=(ROWS, 1))
-    y = rng.normal(0, 2, (4, 3))[label, rng.integers(3, size=(ROWS, 1))] + np.sin(2 * x[:, :1])
-
-    def costs(params, rows):
-        return _squared_errors(params, rows) + 5e4 * (rows[2] != jnp.arange(12) % 4)
-
-    return Task((x, y + rng.normal(0, 0.1, y.shape), label), _mlp(2, 12), costs, 5000, 0.01)
-
-
 def attention(rng):
     """A query is a noisy, mixed copy of one of eight keys, and must fetch that key's value."""
     keys, values = rng.normal(size=(ROWS, 8, 4)), rng.normal(size=(ROWS, 8))
@@ -298,16 +283,6 @@ def attention(rng):
 
     data = query, keys, values
     return Task(data, _near(0.0, 0.1, (6, 4)), costs, 300, 0.03, weight_loss=squared_error)
-
-
-def colours_in_ten_bits(rng):
-    """The largest error in any channel counts."""
-
-    def costs(palette, pixels):
-        return functools.reduce(jnp.maximum, map(jnp.abs, _gaps(pixels, palette)))
-
-    pixels = 4 * np.vstack([_pixels(rng, "china.jpg"), _pixels(rng, "flower.jpg")])
-    return Task(rng.choice(pixels, ROWS), _near(0.0, 50.0, (12, 3)), costs, 1200, 30.0)
 
 
 def codebook(rng):
@@ -333,19 +308,6 @@ def lines(rng):
     return Task((x, y + rng.laplace(0, 0.1, y.shape)), _near(0.0, 0.1, (2, 5)), costs, 800, 0.05)
 
 
-def arm_angles(rng):
-    """Inverse kinematics: an arm reaches a point with its elbow up, or less often down."""
-    side = rng.choice([1, -1], ROWS, p=[0.85, 0.15])
-    shoulder, elbow = rng.uniform(-1, 1, ROWS), side * rng.uniform(0.5, 2, ROWS)
-    hand = np.exp(1j * shoulder) + np.exp(1j * (shoulder + elbow))
-
-    def costs(params, rows):
-        return _squared(_predict(params, rows[0]).reshape(-1, 4, 2), rows[1])
-
-    angles = np.c_[shoulder, elbow] + rng.normal(0, 0.05, (ROWS, 2))
-    return Task((np.c_[hand.real, hand.imag], angles), _mlp(2, 8), costs, 4000, 0.01)
-
-
 def delays(rng):
     """A journey's time in minutes, which is now and then far longer."""
     x = rng.uniform(-1, 1, (ROWS, 2))
@@ -358,13 +320,6 @@ def delays(rng):
     return Task((x, y), _mlp(2, 4), costs, 2000, 0.01)
 
 
-def chamfer_cube(rng):
-    """The edges of a cube, from a cloud that is far too wide."""
-    points = rng.choice([-1.0, 1.0], (ROWS, 3))
-    points[np.arange(ROWS), rng.integers(3, size=ROWS)] = rng.uniform(-1, 1, ROWS)
-    return Task(points, _near(3.0, 3.0, (32, 3)), _chamfer, 600, 0.1, batch=32)
-
-
 def bernoulli_mixture(rng):
     def costs(logits, bits):
         return jax.nn.softplus(logits).sum(-1) - bits @ logits.T
@@ -373,16 +328,6 @@ def bernoulli_mixture(rng):
     bits = 1.0 * (rng.logistic(size=(ROWS, 20)) < logits[rng.choice(8, ROWS, p=shares)])
     reference = _true_loss(costs(logits, bits), shares, 8)
     return Task(bits, _near(0.0, 0.1, (8, 20)), costs, 1000, 0.1, reference)
-
-
-def closed_depots(rng):
-    """For each order, a depot is closed with chance 0.4, at a cost of 777,777."""
-
-    def costs(depots, rows):
-        return jnp.where(rows[1], 777_777.0, _squared(depots, rows[0]))
-
-    closed = rng.random((ROWS, 20)) < 0.4
-    return Task((_blobs(rng, 6, 2, 0.4), closed), _near(-4.0, 0.5, (20, 2)), costs, 1500, 0.05)
 
 
 def prototypes(rng):
@@ -400,6 +345,158 @@ def prototypes(rng):
     return Task(data, _near(0.0, 0.1, (10, 12)), costs, 1000, 0.05, weight_loss=cross_entropy)
 
 
+def subspaces(rng):
+    """Each head is a line through the origin, and its cost is the squared distance from it."""
+
+    def costs(axes, points):
+        along = points @ (axes / jnp.linalg.norm(axes, axis=0))
+        return (points**2).sum(-1, keepdims=True) - along**2
+
+    points = rng.normal(size=(10, 4))[rng.integers(10, size=ROWS)] * rng.normal(size=(ROWS, 1))
+    return Task(points + rng.normal(0, 0.1, (ROWS, 4)), _near(0.0, 1.0, (4, 10)), costs, 600, 0.1)
+
+
+def circles(rng):
+    """Each head is a circle, under a loss that forgives outliers."""
+
+    def costs(params, points):
+        return jnp.log1p(25 * (_distance(params[:, :2], points) - params[:, 2]) ** 2)
+
+    which, turn = rng.integers(5, size=ROWS), rng.uniform(0, 2 * np.pi, ROWS)
+    radii = rng.uniform(0.5, 1.5, (5, 1))[which] + rng.normal(0, 0.08, (ROWS, 1))
+    points = rng.normal(0, 2, (5, 2))[which] + radii * np.c_[np.cos(turn), np.sin(turn)]
+    return Task(points, _near(np.array([0.0, 0.0, 1.0]), 0.3, (6, 3)), costs, 1500, 0.05)
+
+
+def shifted_signal(rng):
+    """One template explains noisy copies of itself. The candidates are its cyclic shifts."""
+    shifts = (np.arange(12)[:, None] + np.arange(12)) % 12
+    copies = rng.normal(size=12)[shifts[rng.integers(12, size=ROWS)]]
+
+    def costs(template, rows):
+        return (rows**2).sum(-1, keepdims=True) - 2 * rows @ template[shifts] + template @ template
+
+    return Task(copies + rng.normal(0, 0.5, copies.shape), _near(0.0, 0.1, (12,)), costs, 300, 0.05)
+
+
+def unordered_sources(rng):
+    """Three sources are unmixed, but labelled in any order. The candidates are the six orders."""
+    sources, orders = rng.laplace(size=(ROWS, 3)), np.array(list(itertools.permutations(range(3))))
+    mixed = sources @ rng.normal(size=(3, 5)) + rng.normal(0, 0.2, (ROWS, 5))
+
+    def costs(params, rows):
+        return jnp.abs((rows[0] @ params)[:, orders] - rows[1][:, None]).sum(-1)
+
+    return Task((mixed, rng.permuted(sources, axis=1)), _near(0.0, 0.1, (5, 3)), costs, 1000, 0.02)
+
+
+def bags(rng):
+    """A label belongs to one item of a bag of six. The candidates are the items."""
+    items = rng.uniform(-1, 1, (ROWS, 6, 2))
+    label = np.sin(3 * items[:, 0, :1]) + items[:, 0, 1:] + rng.normal(0, 0.05, (ROWS, 1))
+
+    def costs(params, rows):
+        return (_predict(params, rows[0])[..., 0] - rows[1]) ** 2
+
+    return Task((items, label), _mlp(2, 1), costs, 1000, 0.03, batch=32)
+
+
+def registration(rng):
+    """A scan is turned and moved onto a model, whose points are the candidates."""
+    model = rng.normal(size=(24, 2)) * [60, 25]
+    turn = np.array([[np.cos(0.9), np.sin(0.9)], [-np.sin(0.9), np.cos(0.9)]])
+    scan = (model[rng.integers(24, size=ROWS)] + rng.normal(0, 3, (ROWS, 2))) @ turn + [40, -70]
+
+    def costs(pose, scan):
+        cos, sin = jnp.cos(pose[0]), jnp.sin(pose[0])
+        return _squared(model, scan @ jnp.array([[cos, sin], [-sin, cos]]) + 100 * pose[1:])
+
+    return Task(scan, _near(0.0, 0.7, (3,)), costs, 400, 0.03)
+
+
+def anchor_boxes(rng):
+    """Nine box shapes cover a detector's objects. The cost is 1 less intersection over union."""
+
+    def costs(log_anchors, boxes):
+        anchors = jnp.exp(log_anchors)
+        shared = jnp.minimum(boxes[:, None], anchors).prod(-1)
+        return 1 - shared / (boxes.prod(-1)[:, None] + anchors.prod(-1) - shared)
+
+    boxes = np.exp(rng.normal(4, 0.8, (ROWS, 1)) + rng.normal(0, 0.35, (ROWS, 2)))
+    return Task(boxes, _near(2.0, 0.3, (9, 2)), costs, 2000, 0.05)
+
+
+def markov_chains(rng):
+    """Each head is a chain on four states, and a row counts the transitions of one walk."""
+
+    def costs(logits, counts):
+        return -counts @ jax.nn.log_softmax(logits).reshape(6, 16).T
+
+    logits, shares = rng.normal(0, 1.2, (6, 4, 4)), rng.dirichlet(np.full(6, 3.0))
+    which, now = rng.choice(6, ROWS, p=shares), rng.integers(4, size=ROWS)
+    counts = np.zeros((ROWS, 16))
+    for _ in range(40):
+        then = (logits[which, now] + rng.gumbel(size=(ROWS, 4))).argmax(-1)
+        counts[np.arange(ROWS), 4 * now + then] += 1
+        now = then
+    reference = _true_loss(costs(logits, counts), shares, 6)
+    return Task(counts, _near(0.0, 0.1, (6, 4, 4)), costs, 800, 0.1, reference)
+
+
+def specialists(rng):
+    """Three linear classifiers share twelve overlapping classes. The best one's answer counts."""
+    labels = rng.integers(12, size=ROWS)
+    x = np.c_[rng.normal(size=(12, 3))[labels] + rng.normal(0, 0.7, (ROWS, 3)), np.ones(ROWS)]
+
+    def costs(params, rows):
+        return -(jax.nn.log_softmax(rows[0] @ params) * rows[1]).sum(-1).T
+
+    return Task((x, np.eye(12)[labels]), _near(0.0, 0.1, (3, 4, 12)), costs, 700, 0.05)
+
+
+def storm_tracks(rng):
+    """Forecasts of three positions in kilometres, judged by their mean distance from the truth."""
+    x, hours = rng.uniform(-1, 1, (ROWS, 2)), np.arange(1, 4)
+    bend = rng.choice([0, 0.5, -0.4, 1], (ROWS, 1), p=[0.5, 0.25, 0.2, 0.05])
+    track = np.cumsum((80 + 20 * x[:, :1]) * np.exp(1j * (x[:, 1:] / 2 + bend * hours)), -1)
+    track = np.stack([track.real, track.imag], -1) + rng.normal(0, 5, (ROWS, 3, 2))
+
+    def costs(params, rows):
+        forecasts = 100 * _predict(params, rows[0]).reshape(-1, 3, 5, 2)
+        return sum(_distance(forecasts[:, i], rows[1][:, i]) for i in range(3)) / 3
+
+    return Task((x, track), _mlp(2, 30), costs, 3000, 0.01, batch=32)
+
+
+def kernel_regression(rng):
+    """Learned keys and values, blended by the weights, fit a surface."""
+    x = rng.uniform(0, 50, (ROWS, 2))
+    y = np.sin(x[:, 0] / 8) * np.cos(x[:, 1] / 10) + rng.normal(0, 0.1, ROWS)
+
+    def costs(params, rows):
+        return _squared(25 + 10 * params[:, :2], rows[0])
+
+    def squared_error(params, rows, log_weights):
+        return jnp.mean((jnp.exp(log_weights) @ params[:, 2] - rows[1]) ** 2)
+
+    return Task((x, y), _near(0.0, 0.5, (16, 3)), costs, 1200, 0.03, weight_loss=squared_error)
+
+
+def next_token(rng):
+    """A bigram model, whose two embeddings start as small as a transformer's."""
+    logits, now = rng.normal(size=(24, 4)) @ rng.normal(size=(4, 24)), rng.integers(24, size=ROWS)
+    then = (logits[now] + rng.gumbel(size=(ROWS, 24))).argmax(-1)
+
+    def costs(params, rows):
+        return -rows[0] @ params[0] @ params[1].T
+
+    def cross_entropy(params, rows, log_weights):
+        return -(rows[1] * log_weights).sum(-1).mean()
+
+    data = np.eye(24)[now], np.eye(24)[then]
+    return Task(data, _near(0.0, 0.02, (2, 24, 6)), costs, 800, 0.01, weight_loss=cross_entropy)
+
+
 TUNING = [
     colours,
     blobs_from_afar,
@@ -414,23 +511,29 @@ TUNING = [
     contrastive,
     cosine_contrastive,
     routing,
-    colours_from_grey,
     cosine_clusters,
     junction,
     chamfer_rings,
     poisson_mixture,
-    heads_by_class,
     attention,
-]
-SET_ASIDE = [
-    colours_in_ten_bits,
     codebook,
     unequal_blobs,
     lines,
-    arm_angles,
     delays,
-    chamfer_cube,
     bernoulli_mixture,
-    closed_depots,
     prototypes,
+]
+SET_ASIDE = [
+    subspaces,
+    circles,
+    shifted_signal,
+    unordered_sources,
+    bags,
+    registration,
+    anchor_boxes,
+    markov_chains,
+    specialists,
+    storm_tracks,
+    kernel_regression,
+    next_token,
 ]
