@@ -102,9 +102,9 @@ def layer_losses(task):
     }
 
 
-def task_row(make, cache):
+def task_row(make, draw, cache):
     """Each loss as a multiple of the best fixed λ's."""
-    task, path = make(np.random.default_rng(0)), cache and cache / f"{make.__name__}.json"
+    task, path = make(np.random.default_rng(draw)), cache and cache / f"{make.__name__}-{draw}.json"
     tuned = json.loads(path.read_text()) if path and path.exists() else tuned_losses(task)
     if path:
         path.write_text(json.dumps(tuned))
@@ -122,10 +122,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help="names in benchmarks.layer_tasks; by default all")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the tuned baselines")
+    parser.add_argument("--draws", type=int, nargs="+", default=[0], help="seeds for the data")
     options, every = parser.parse_args(), []
     for title, tasks in ("Used for tuning", TUNING), ("Set aside", SET_ASIDE):
         chosen = [x for x in tasks if x.__name__ in options.tasks or not options.tasks]
-        if rows := [task_row(make, options.cache) for make in chosen]:
+        if rows := [task_row(x, draw, options.cache) for x in chosen for draw in options.draws]:
             every += rows
             table = [*rows, summary_row("geometric mean", rows)]
             print(f"### {title}\n\n{tabulate(table, 'keys', 'github', '.2f')}\n", flush=True)

@@ -26,9 +26,14 @@ from jsoftmin.layer._state import RUNNING, UNCALIBRATED, State
 _FIRST_LOG_ODDS, _LAST_LOG_ODDS, _EARLY_STEPS = 6.0, -4.5, 10.0
 
 # A loss on the weights rescales the costs to get the sharpness it wants, and a λ that kept
-# following would chase it without end. So λ settles early, and then falls only to avert collapse.
-_SETTLING_PROGRESS, _SETTLING_SHARE, _COLLAPSED_SHARE = 0.25, 0.25, 0.01
-_SETTLED_FALL = 4.0
+# following would chase it without end. So λ goes through three stages:
+# 1. Nearly uniform weights make the model enlarge its costs, so their scale comes to be set by the
+#    optimiser's steps, and not by the initialisation.
+_SOFT_SHARE, _SOFT_PROGRESS = 0.92, 0.4
+# 2. λ rises, for a model that cannot rescale, in too few steps for one that can to undo its growth.
+_SHARP_SHARE, _SHARPENING_STEPS, _SHARPENING_MEMORY = 0.08, 10, 0.8
+# 3. λ is settled, and falls only to avert collapse.
+_COLLAPSED_SHARE, _SETTLED_FALL = 0.01, 4.0
 
 # The share's log-odds fall by 1 to 2 for each unit of log λ. Near the target, one step along that
 # slope does as well as the solver, since the result is averaged over batches anyway.
@@ -41,12 +46,18 @@ def anneal(settings: Settings, state: State, excess: Array, typical: Array) -> S
     """Moves λ towards the one that meets the schedule on this matrix of excess costs."""
     step = state.step.astype(jnp.float32)
     length = jnp.asarray(settings.anneal_steps, jnp.float32)
-    progress = jnp.minimum(log1p(step / _EARLY_STEPS) / log1p(length / _EARLY_STEPS), 1)
-    is_settled = (progress > _SETTLING_PROGRESS) & (settings.output != "value")
+    span = log1p(length / _EARLY_STEPS)
     if settings.output == "value":
+        progress = jnp.minimum(log1p(step / _EARLY_STEPS) / span, 1)
         share = jax.nn.sigmoid(_FIRST_LOG_ODDS + (_LAST_LOG_ODDS - _FIRST_LOG_ODDS) * progress)
+        is_sharpening = is_settled = jnp.bool_(False)
     else:
-        share = jnp.where(is_settled, _COLLAPSED_SHARE, _SETTLING_SHARE)
+        since_soft = step - _EARLY_STEPS * (exp(_SOFT_PROGRESS * span) - 1)
+        is_settled = since_soft >= _SHARPENING_STEPS
+        is_sharpening = (since_soft >= 0) & ~is_settled
+        share = jnp.select(
+            [is_settled, is_sharpening], [_COLLAPSED_SHARE, _SHARP_SHARE], _SOFT_SHARE
+        )
     has_past = (state.status != UNCALIBRATED) & is_positive_and_finite(state.inv_temp)
     real = jnp.where(excess <= JUMP * typical, excess, jnp.inf)
     wanted, n = _at_share(real, share, jnp.where(has_past, state.inv_temp, 0))
@@ -54,6 +65,7 @@ def anneal(settings: Settings, state: State, excess: Array, typical: Array) -> S
     # A moving average of log λ, in which the past weighs as much as a window of instances.
     past = jnp.where(has_past, state.inv_temp, wanted)
     memory = jnp.minimum(settings.window / (settings.window + n), step / (step + 1))
+    memory = jnp.where(is_sharpening, _SHARPENING_MEMORY, memory)
     lag = jnp.clip(memory * log(past / wanted), -_LONGEST_LAG, _LONGEST_LAG)
     # Once settled, λ cannot rise again, so one odd batch must not lower it far.
     settled = past * jnp.clip(wanted / past, 1 / _SETTLED_FALL, 1) ** (1 - memory)

@@ -90,8 +90,10 @@ def test_bad_and_empty_instances_are_left_out():
 @pytest.mark.parametrize("output", ["weights", pytest.param("log_weights", marks=pytest.mark.slow)])
 def test_under_weights_it_settles_and_then_only_averts_collapse(output):
     chosen = layer.configure(output=output)
-    state = after(30, draw(), chosen)
-    assert_allclose(state.inv_temp, at_entropy(draw(), 0.25 * NATS), rtol=1e-3)
+    soft = after(48, draw(), chosen)
+    assert_allclose(soft.inv_temp, at_entropy(draw(), 0.92 * NATS), rtol=1e-3)
+    state = after(10, draw(), chosen, soft)
+    assert 0.05 < mean_entropy(draw(), state.inv_temp) / NATS < 0.15
     operator = jsm.gibbs_weights if output == "weights" else jsm.log_gibbs_weights
     assert_allclose(train(draw(), chosen, state)[0], operator(draw(), state.inv_temp), rtol=1e-5)
     for factor in 1e-3, 3:
@@ -107,7 +109,7 @@ def test_a_prior_a_mask_an_axis_and_maximize(rng):
     values = np.where(mask, -draw(), np.nan).T.astype(np.float16)
     weights, state = train(values, chosen, weights=prior, where=mask[:, None])
     present = -values.T[:, mask & (prior > 0)]
-    assert_allclose(state.inv_temp, at_entropy(present, 0.25 * np.log(6)), rtol=1e-3)
+    assert_allclose(state.inv_temp, at_entropy(present, 0.92 * np.log(6)), rtol=1e-3)
     terms = prior * np.exp(float(state.inv_temp) * np.nan_to_num(values.T.astype(float))) * mask
     assert weights.dtype == np.float16
     assert_allclose(weights.T, terms / terms.sum(-1, keepdims=True), atol=1e-3)
@@ -147,7 +149,13 @@ def test_a_fresh_layer_is_calibrated_for_the_default_rtol_every_time():
     assert_allclose(certify(3 * draw(), state=state)[0].inv_temp, result.inv_temp / 3, rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_under_weights_a_long_window_does_not_slow_the_sharpening():
+    chosen = layer.configure(output="weights", anneal_steps=2, window=4096)
+    assert 0.05 < mean_entropy(draw(), after(11, draw(), chosen).inv_temp) / NATS < 0.15
+
+
 def test_under_weights_one_odd_batch_does_little():
     chosen = layer.configure(output="weights", anneal_steps=2)
-    state = after(9, draw(), chosen)
+    state = after(11, draw(), chosen)
     assert 0.7 < running(1e6 * draw(), chosen, state) / state.inv_temp <= 1

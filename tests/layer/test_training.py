@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -32,12 +33,13 @@ def test_spare_heads_do_not_merge(rng):
     assert loss_with(layer.configure(), task) < 1.1 * hard
 
 
-@pytest.mark.parametrize("noise", [0.7, 2.0])
-def test_a_contrastive_loss_does_not_run_away(noise, rng):
+@pytest.mark.parametrize(("noise", "scale"), [(0.7, 0.04), (2.0, 1.0)])
+def test_a_contrastive_loss_does_not_run_away_from_any_start(noise, scale, rng):
     task = layer_tasks.contrastive(rng, noise)
+    scaled = task._replace(init=lambda key: jax.tree.map(lambda x: scale * x, task.init(key)))
 
     def fixed(state, costs):
         return jsm.log_gibbs_weights(costs, 1.0), state
 
     expected = over_seeds(functools.partial(trial, task, fixed, lambda _: 1.0, None))()
-    assert_allclose(loss_with(layer.configure(output="log_weights"), task), expected, rtol=0.15)
+    assert_allclose(loss_with(layer.configure(output="log_weights"), scaled), expected, rtol=0.15)
