@@ -55,9 +55,10 @@ def language_model(rng):
         logits = rng.normal(size=(tokens, 50_000)) - 1.1 * np.log(1 + rng.permutation(50_000))
         given = np.float32(logits), np.float32(target)
         ours = functools.partial(jsm.threshold, criterion="entropy", maximize=True)
-        bisections = (functools.partial(_bisected_temperatures, rows) for rows in (tokens, 8))
-        calls = (_jitted(f, *given) for f in (ours, *bisections))
-        yield _row("entropy, vmapped bisection", f"{tokens}x50000, {target} nats", *calls)
+        call, case = _jitted(ours, *given), f"{tokens}x50000, {target} nats"
+        for peer, rows in ("vmapped bisection", tokens), ("the same by 8 rows", 8):
+            theirs = _jitted(functools.partial(_bisected_temperatures, rows), *given)
+            yield _row(f"entropy, {peer}", case, call, theirs)
 
 
 def perplexity(rng):
