@@ -10,9 +10,9 @@ exactly, on the safe side, with implicit derivatives.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsoftmin._backend.mesh import count
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.certified_tol import certify
@@ -28,12 +27,11 @@ from jsoftmin._calibrate.conclude import conclude
 from jsoftmin._calibrate.mean import mean_value, solve_mean
 from jsoftmin._calibrate.scores import or_raise, threshold_scores
 from jsoftmin._criteria.error import ERROR
-from jsoftmin._quantile.pool import Pool, Sample
-from jsoftmin._quantile.rank import Level, check_alpha, check_count
-from jsoftmin._quantile.rule import Rule, check_rule
+from jsoftmin._quantile.pool import Pool, Sample, check_pool
+from jsoftmin._quantile.rank import Level, check_alpha
+from jsoftmin._quantile.rule import Rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates
-from jsoftmin._softmin.gibbs import relax
 from jsoftmin._threshold.goal import Goal, certain_inv_temp
 
 __all__ = ["calibration_curve", "global_fixed", "grid_conformal", "mean_risk", "worst_case"]
@@ -86,9 +84,10 @@ def mean_risk(
       >>> print(baselines.mean_risk([[0.0, 0.1], [0.0, 1.0]], 0.1, grid=range(10)))
       5.0
     """
-    given = _check_sample(costs, axis, weights, log_weights, where, maximize)
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
     points = None if grid is None else _check_grid(given, "grid", grid)
-    return or_raise(given, _mean_risk(given, given.check_tol(tol), points))
+    pool = check_pool(given.batch_shape)
+    return or_raise(given, _mean_risk(given, given.check_tol(tol), pool, points))
 
 
 def global_fixed(
@@ -108,18 +107,10 @@ def global_fixed(
     """GlobalFixed: the plain mean of each group's conformal λ. It has no coverage guarantee.
 
     Args:
-      costs: As in `calibrate`.
-      tol: As in `calibrate`.
-      alpha: As in `calibrate`.
       groups: Each instance's group, an integer from 0 to ``num_groups - 1``.
       num_groups: The number of groups, a static integer. One with too few instances for `alpha`,
         or none, contributes `worst_case`.
       grid: If given, each group's λ is that of `grid_conformal`. Their mean may lie off the grid.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      log_weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
 
     Examples:
       >>> from jsoftmin import baselines
@@ -127,9 +118,8 @@ def global_fixed(
       >>> print(f"{baselines.global_fixed(costs, 0.1, 0.5, groups=groups, num_groups=2):.3f}")
       3.461
     """
-    given = _check_sample(costs, axis, weights, log_weights, where, maximize)
-    check_alpha(alpha)
-    rule = check_rule(given.batch_shape, alpha, groups=groups, num_groups=num_groups)
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
+    rule = _check_rule(given, alpha, groups, num_groups)
     points = None if grid is None else _check_grid(given, "grid", grid)
     return or_raise(given, _global_fixed(given, given.check_tol(tol), rule, points))
 
@@ -157,11 +147,9 @@ def grid_conformal(
       >>> print(baselines.grid_conformal(costs, 0.1, grid=range(10)))
       6.0
     """
-    given = _check_sample(costs, axis, weights, log_weights, where, maximize)
-    points = _check_grid(given, "grid", grid)
-    return or_raise(
-        given, _grid_conformal(given, given.check_tol(tol), Level(check_alpha(alpha), None), points)
-    )
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
+    points, rule = _check_grid(given, "grid", grid), _check_rule(given, alpha)
+    return or_raise(given, _grid_conformal(given, given.check_tol(tol), rule, points))
 
 
 def calibration_curve(
@@ -186,22 +174,13 @@ def calibration_curve(
       >>> print(*(f"{q:.3f}" for q in baselines.calibration_curve(costs, [0.0, 5.74, 100.0])))
       0.180 0.100 0.007
     """
-    given = _check_sample(costs, axis, weights, log_weights, where, maximize)
-    points = _check_grid(given, "inv_temps", inv_temps)
-    return or_raise(given, _calibration_curve(given, points, Level(check_alpha(alpha), None)))
-
-
-def _check_sample(
-    costs: Values,
-    axis: Axis,
-    weights: Values | None,
-    log_weights: Values | None,
-    where: Values | None,
-    maximize: bool,
-) -> Arguments:
     given = check_arguments(costs, axis, weights, log_weights, where, maximize)
-    check_count(math.prod(given.batch_shape))
-    return given
+    points = _check_grid(given, "inv_temps", inv_temps)
+    return or_raise(given, _calibration_curve(given, points, _check_rule(given, alpha)))
+
+
+def _check_rule(given: Arguments, alpha: ArrayLike | Fraction, *groups: Any) -> Rule:
+    return Rule(Level(check_alpha(alpha), None), check_pool(given.batch_shape, *groups))
 
 
 def _check_grid(given: Arguments, name: str, grid: Values) -> Array:
@@ -216,13 +195,11 @@ def _check_grid(given: Arguments, name: str, grid: Values) -> Array:
         return array.astype(checks.working_dtype(given.costs.dtype))
 
 
-@jax.jit
-def _worst_case(given: Arguments, tol: Array) -> Array:
-    return certain_inv_temp(given, tol)
+_worst_case = jax.jit(certain_inv_temp)
 
 
 def _errors(candidates: Candidates, inv_temp: Array) -> Array:
-    return relax(candidates, candidates.per_instance(inv_temp.reshape(()))).error
+    return ERROR.value(candidates, candidates.per_instance(inv_temp))
 
 
 def _is_valid(candidates: Candidates, tol: Array) -> Array:
@@ -230,8 +207,8 @@ def _is_valid(candidates: Candidates, tol: Array) -> Array:
     return ~jnp.any(jnp.isnan(errors)) & jnp.all(tol > 0)
 
 
-def _first_on_grid(grid: Array, meets: Callable[[Array], Array]) -> Array:
-    """The smallest grid value at which a rule holds, if it then holds at all larger ones."""
+def _first_on_grid(grid: Array, meets: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
+    """The smallest grid values at which some rules hold, if each holds at all larger ones."""
     grid = lax.stop_gradient(grid)
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -241,67 +218,56 @@ def _first_on_grid(grid: Array, meets: Callable[[Array], Array]) -> Array:
         return jnp.where(holds, low, middle + 1), jnp.where(holds, middle, high)
 
     points = jnp.append(jnp.sort(grid), jnp.inf)
-    bracket = jnp.int32(0), jnp.int32(len(grid))
+    bracket = jnp.zeros(shape, jnp.int32), jnp.full(shape, len(grid), jnp.int32)
     _, first = lax.fori_loop(0, len(grid).bit_length(), halve, bracket)
     return jnp.where(jnp.all(grid >= 0), points[first], jnp.nan)
 
 
 @jax.jit
-def _mean_risk(given: Arguments, tol: Array, grid: Array | None) -> Array:
+def _mean_risk(given: Arguments, tol: Array, pool: Pool, grid: Array | None) -> Array:
     candidates, worst = given.candidates(), _worst_case(given, tol)
-    sample, valid = Sample(Pool(), candidates.counted()), _is_valid(candidates, tol)
+    sample, valid = Sample(pool, candidates.counted()), _is_valid(candidates, tol)
     has_data = sample.size > 0
     if tol.ndim:
         tol = jnp.where(has_data, sample.mean(candidates.per_instance(tol)), 1)
     tol = tol.astype(candidates.costs.dtype)
     fixed, limit = lax.stop_gradient((candidates, tol))
-    if grid is None:
-        result = jnp.where(has_data, solve_mean(given, Goal(tol, None, ERROR), Pool()), worst)
-    else:
-        result = _first_on_grid(
-            grid, lambda x: jnp.where(has_data, mean_value(ERROR, fixed, x)[0] <= limit, x >= worst)
-        )
-    return jnp.where(valid, result, jnp.nan)
-
-
-def _conformal_on_grid(
-    given: Arguments, tol: Array, level: Level, grid: Array, members: Array | bool
-) -> Array:
-    given, tol = lax.stop_gradient((given, tol))
-    candidates, worst = given.candidates(), _worst_case(given, tol)
-    counted, tol = candidates.counted() & members, candidates.per_instance(tol)
-    n = count(counted)
-    rank = level.rank(n, counted.size)
 
     def meets(x: Array) -> Array:
-        within = count(counted & (_errors(candidates, x) <= tol))
-        return jnp.where(rank > n, x >= worst, within >= rank)
+        return jnp.where(has_data, mean_value(ERROR, fixed, x)[0] <= limit, x >= worst)
 
-    return _first_on_grid(grid, meets)
-
-
-@jax.jit
-def _grid_conformal(given: Arguments, tol: Array, level: Level, grid: Array) -> Array:
-    valid = _is_valid(given.candidates(), tol) & level.is_valid
-    return jnp.where(valid, _conformal_on_grid(given, tol, level, grid, True), jnp.nan)
+    if grid is None:
+        result = jnp.where(has_data, solve_mean(given, Goal(tol, None, ERROR), pool), worst)
+    else:
+        result = _first_on_grid(grid, meets, ())
+    return jnp.where(valid, result, jnp.nan)
 
 
 @jax.jit
 def _global_fixed(given: Arguments, tol: Array, rule: Rule, grid: Array | None) -> Array:
     if grid is None:
-        each = conclude(threshold_scores(given, Goal(tol, None, ERROR)), rule).inv_temp
-    else:
-        labels = jnp.broadcast_to(jnp.asarray(rule.pool.groups), given.batch_shape)[..., None]
-        groups = jnp.arange(rule.pool.num_groups, dtype=jnp.int32)
-        each = lax.map(
-            lambda x: _conformal_on_grid(given, tol, rule.level, grid, labels == x), groups
-        )
-        each = jnp.where(jnp.all((labels >= 0) & (labels < len(groups))), each, jnp.nan)
-    valid = _is_valid(given.candidates(), tol) & rule.level.is_valid
-    return jnp.where(valid, jnp.mean(each), jnp.nan)
+        return conclude(threshold_scores(given, Goal(tol, None, ERROR)), rule).inv_temp.mean()
+    return _grid_conformal(given, tol, rule, grid).mean()
 
 
 @jax.jit
-def _calibration_curve(given: Arguments, inv_temps: Array, level: Level) -> Array:
-    at = functools.partial(certify, given, rule=Rule(level), criterion=ERROR)
+def _grid_conformal(given: Arguments, tol: Array, rule: Rule, grid: Array) -> Array:
+    """Each pass over the costs serves every group, at its own λ."""
+    given, tol = lax.stop_gradient((given, tol))
+    candidates, worst, groups = given.candidates(), _worst_case(given, tol), rule.pool.groups
+    sample = Sample(rule.pool, candidates.counted()[..., 0])
+    rank = rule.level.rank(sample.size, sample.counted.size)
+
+    def meets(x: Array) -> Array:
+        errors = _errors(candidates, x if groups is None else x[groups])
+        within = (errors <= candidates.per_instance(tol))[..., 0].astype(jnp.int32)
+        return jnp.where(rank > sample.size, x >= worst, sample.total(sample.align(within)) >= rank)
+
+    valid = _is_valid(candidates, tol) & rule.level.is_valid & sample.is_valid
+    return jnp.where(valid, _first_on_grid(grid, meets, rank.shape), jnp.nan)
+
+
+@jax.jit
+def _calibration_curve(given: Arguments, inv_temps: Array, rule: Rule) -> Array:
+    at = functools.partial(certify, given, rule=rule, criterion=ERROR)
     return lax.map(jax.checkpoint(at), inv_temps).inv_temp

@@ -14,6 +14,7 @@ from jsoftmin import layer
 from jsoftmin._backend.elementary import log
 from jsoftmin._backend.rounding import rounded
 from jsoftmin._base import checks
+from jsoftmin._base.arrays import is_positive_and_finite
 from jsoftmin._base.export import exportable
 from jsoftmin._base.sums import Sum, total
 from jsoftmin._calibrate.conclude import Calibration
@@ -175,19 +176,13 @@ def anneal_to_calibrated(
       2 4 8 8
     """
     end = calibrated.inv_temp if isinstance(calibrated, Calibration) else calibrated
-    end, valid = _checked("calibrated", end, lambda x: x >= 0, checks.INV_TEMP_RULE)
+    end = checks.checked_floats("calibrated", end, lambda x: x >= 0, checks.INV_TEMP_RULE)
     end = end.astype(checks.working_dtype(end.dtype))
-    ratio, ratio_valid = _checked(
-        "start_ratio", start_ratio, lambda x: (x > 0) & (x < np.inf), "positive and finite"
-    )
-    (length, length_valid), (begin, begin_valid) = (
-        _checked(name, value, lambda x: (x >= 0) & (x < np.inf), "a number of steps, at least 0")
-        for name, value in [
-            ("transition_steps", transition_steps),
-            ("transition_begin", transition_begin),
-        ]
-    )
-    end = jnp.where(valid & ratio_valid & length_valid & begin_valid, end, jnp.nan)
+    rule = "positive and finite"
+    ratio = checks.checked_floats("start_ratio", start_ratio, is_positive_and_finite, rule)
+    length = _check_steps("transition_steps", transition_steps)
+    begin = _check_steps("transition_begin", transition_begin)
+    end = jnp.where(jnp.isnan(ratio) | jnp.isnan(length) | jnp.isnan(begin), jnp.nan, end)
 
     def schedule(count: ArrayLike) -> Array:
         elapsed = jnp.asarray(count, begin.dtype) - begin
@@ -197,12 +192,9 @@ def anneal_to_calibrated(
     return schedule
 
 
-def _checked(name: str, value: Any, allows: Any, rule: str) -> tuple[Array, Array]:
-    """`value` as floats, and where it is valid. It must be, if it is concrete."""
-    array = checks.as_real(name, value)
-    checks.require_if_concrete(name, array, allows, rule)
-    array = checks.as_floats(name, array)
-    return array, allows(array)
+def _check_steps(name: str, steps: ArrayLike) -> Array:
+    rule = "a number of steps, at least 0"
+    return checks.checked_floats(name, steps, lambda x: (x >= 0) & (x < np.inf), rule)
 
 
 def _path(keys: Sequence[Any]) -> _Path:
@@ -243,8 +235,8 @@ def _check_floor(floor: Any) -> Array:
                 'λ allowed and no floor. Calibrate with "error" or "regret".'
             )
         floor = jnp.where(is_ceiling, jnp.nan, floor.inv_temp)
-    floor, _ = _checked("calibrated", floor, lambda x: ~(x < 0), "at least 0 (λ, not log λ)")
-    floor = lax.stop_gradient(floor)
+    rule = "at least 0 (λ, not log λ)"
+    floor = lax.stop_gradient(checks.checked_floats("calibrated", floor, lambda x: ~(x < 0), rule))
     if floor.dtype.itemsize < 4:  # It may have been rounded down, as by `optax.inject_hyperparams`.
         floor = jnp.where(floor > 0, jnp.nextafter(floor, jnp.inf), floor)
     return floor

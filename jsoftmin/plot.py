@@ -60,8 +60,6 @@ def calibration_curve(
       alpha: The miscoverage level.
       inv_temps: The λ at which to draw the curve. By default they run past the worst case, and the
         view ends at 4τ.
-      ax: The Axes to draw on.
-      **options: As in `softmin`.
 
     Examples:
       >>> from matplotlib.figure import Figure
@@ -106,8 +104,6 @@ def error_curve(
       costs: A single instance.
       inv_temps: The λ at which to draw the curves.
       tol: A tolerance to mark.
-      ax: The Axes to draw on.
-      **options: As in `softmin`.
 
     Examples:
       >>> from matplotlib.figure import Figure
@@ -182,8 +178,6 @@ def threshold_against_gap(
       tol: As in `threshold`.
       groups: An integer label for each instance, which sets its colour.
       names: The name of group 0, of group 1, and so on.
-      ax: The Axes to draw on.
-      **options: As in `softmin`.
 
     Examples:
       >>> from matplotlib.figure import Figure
@@ -224,8 +218,6 @@ def coverage_by_group(
       alpha: The miscoverage level, for the line at 1 − α.
       groups: An integer label for each instance.
       names: The name of group 0, of group 1, and so on.
-      ax: The Axes to draw on.
-      **options: As in `softmin`.
 
     Examples:
       >>> from matplotlib.figure import Figure

@@ -97,9 +97,8 @@ def _rule(primitive: Primitive, params: dict[str, Any], kind: Any) -> Callable[.
         return lambda x: x.transpose(params["permutation"])
     if name == "slice":
         strides = params["strides"] or itertools.repeat(1)
-        return lambda x: x[
-            tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
-        ]
+        index = tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
+        return lambda x: x[index]
     if name == "broadcast_in_dim" and list(axes := params["broadcast_dimensions"]) == sorted(axes):
         new = tuple(axis for axis in range(kind.ndim) if axis not in axes)
         return lambda x: np.broadcast_to(np.expand_dims(x, new), kind.shape)

@@ -1,9 +1,12 @@
 """Small functions of arrays that several formulas share."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+
+T = TypeVar("T")
 
 
 def with_rank(x: Array, rank: int) -> Array:
@@ -14,6 +17,11 @@ def with_rank(x: Array, rank: int) -> Array:
 def along_axis(x: Any, axis: Any, rank: int) -> Any:
     """Lines a 1-D array up with `axis`."""
     return x.reshape(x.shape + (1,) * (rank - 1 - axis)) if x.ndim == 1 else x
+
+
+def choose(condition: Array, new: T, old: T) -> T:
+    """`jnp.where` for a whole pytree."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
 def horner(coefficients: list[float], u: Array) -> Array:

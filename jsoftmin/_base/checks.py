@@ -149,6 +149,14 @@ def require_if_concrete(name: str, array: Any, allows: Callable[[Any], Any], rul
         require(name, known, np.asarray(allows(known)), rule)
 
 
+def checked_floats(name: str, value: Values, allows: Callable[[Any], Any], rule: str) -> Array:
+    """`as_floats`, with a bad entry refused if it is concrete, and NaN if it is traced."""
+    array = as_real(name, value)
+    require_if_concrete(name, array, allows, rule)
+    array = as_floats(name, array)
+    return jnp.where(allows(array), array, jnp.nan)
+
+
 def as_scalar(name: str, value: Any, advice: str = "Use jax.vmap to try several values.") -> Any:
     """`value` as a real array with no axes."""
     array = as_real(name, value)

@@ -47,20 +47,14 @@ def calibrate(
     """The smallest λ whose error on a new instance is at most `tol` with chance at least 1 − α.
 
     λ* is the k-th smallest `threshold`, for k = `conformal_rank`. The guarantee needs the new
-    instance to be exchangeable with these, and is an average over calibration sets.
+    instance to be exchangeable with these, and is an average over calibration sets. Arguments not
+    listed below are those of `threshold`.
 
     Args:
       costs: The calibration instances, one slice along `axis` each. All other axes are pooled.
       tol: The tolerance τ > 0, in the units of the costs. A scalar, or one for each instance.
       alpha: The miscoverage level, in (0, 1). An array adds its axes in front of the result's.
-      rtol: As in `threshold`.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      log_weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
       criterion: As in `threshold`. If it limits λ from above, λ* is the k-th *largest* threshold.
-      normalize: As in `softmin`.
       confidence: The chance, such as 0.95, that this very calibration set gives coverage of at
         least 1 − α. It needs independent instances, or independent episodes and `episode_axis`.
       groups: Each instance's group, from 0. Each group gets its own λ and its own guarantee.
@@ -107,11 +101,8 @@ def calibrate(
 def _calibrate(given: Arguments, goal: Goal, rule: Rule) -> Calibration:
     if not rule.is_plain or given.costs.size == 0:
         return conclude(threshold_scores(given, goal), rule)
-    candidates, criterion, axes = (
-        given.candidates(),
-        goal.criterion,
-        axis_names(rule.pool.axis_name),
-    )
+    candidates, criterion = given.candidates(), goal.criterion
+    axes = axis_names(rule.pool.axis_name)
     worst = shared_worst_case(goal.worst_case(given), criterion.limits_above, axes)
     tol = goal.tolerance(candidates)
     found = _plain_quantile(criterion, candidates, tol, rule.level, worst, axes)
@@ -133,7 +124,5 @@ def _plain_quantile(
     root = jnp.where(rank > n, 0, divide(1, root) if criterion.limits_above else root)
     row = jax.tree.map(chosen_row, candidates)
     root = as_root(criterion.value, row, chosen_row(tol), root[None])[0]
-    invalid = jnp.isnan(value) | ~level.is_valid
-    return Quantile(
-        jnp.where(invalid, jnp.nan, oriented(root, criterion.limits_above)), rank, n, rank > n
-    )
+    root = jnp.where(jnp.isnan(value) | ~level.is_valid, jnp.nan, root)
+    return Quantile(oriented(root, criterion.limits_above), rank, n, rank > n)

@@ -49,35 +49,17 @@ def certified_tol(
 
     It is the error of conformal rank (Definition 6), rounded to the safe side, so the minimum of a
     new exchangeable instance lies within it of `softmin`. Choose λ without looking at these costs.
+    The errors raised, and arguments not listed below, are those of `softmin` and `calibrate`.
 
     Args:
-      costs: As in `calibrate`.
-      inv_temp: As in `softmin`.
-      alpha: As in `calibrate`.
       relative: Give the `rtol` that holds, a share of each instance's spread, in place of `tol`.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      log_weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
       criterion: As in `threshold`. For ``"ess"`` and ``"entropy"`` the result is a floor.
-      normalize: As in `softmin`.
-      confidence: As in `calibrate`.
-      groups: As in `calibrate`.
-      num_groups: As in `calibrate`.
-      sample_weight: As in `calibrate`.
-      test_weight: As in `calibrate`.
-      episode_axis: As in `calibrate`.
-      axis_name: As in `calibrate`.
 
     Returns:
       The tolerance, shaped as `calibrate` shapes λ*. With too few instances it is what holds for
       any costs: log(1/w_min)/λ for the error and the regret, log(1/w_min) for ``"kl"``, w_min
       for ``"ess"``, 0 for ``"entropy"``, and +inf with `relative`. A prior that varies by instance
       counts as w_min = 0, and such a λ as 0.
-
-    Raises:
-      ValueError: As `calibrate` does.
 
     Examples:
       >>> import jsoftmin as jsm

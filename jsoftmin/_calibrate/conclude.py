@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsoftmin._base.export import exportable
-from jsoftmin._calibrate.scores import Scores, oriented, shared_worst_case
+from jsoftmin._calibrate.scores import Scores, oriented
 from jsoftmin._quantile.quantile import Quantile, quantile
 from jsoftmin._quantile.rule import Rule
 
@@ -42,7 +42,7 @@ class Calibration(NamedTuple):
 def conclude(scores: Scores, rule: Rule) -> Calibration:
     """The conformal quantile of the scores, on their safe side and within their worst case."""
     found = quantile(oriented(scores.values, scores.lower_is_safer), scores.counted, rule)
-    worst = shared_worst_case(scores.worst_case, scores.lower_is_safer, rule.pool.axis_name)
+    worst = scores.worst_across(rule.pool.axis_name)
     return from_quantile(found, worst, scores.lower_is_safer)
 
 

@@ -12,7 +12,7 @@ from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._base.export import exportable
 from jsoftmin._calibrate.coverage import MEASURES_ONLY, measure, share_covered
-from jsoftmin._calibrate.scores import oriented, shared_worst_case, threshold_scores
+from jsoftmin._calibrate.scores import oriented, threshold_scores
 from jsoftmin._criteria.ess import ESS
 from jsoftmin._quantile.pool import Pool, Sample, check_pool
 from jsoftmin._quantile.quantile import quantile
@@ -109,11 +109,10 @@ def _diagnose(given: Arguments, inv_temp: Array, goal: Goal, pool: Pool) -> Diag
         found = quantile(losses, counted, Rule(level, pool, jnp.zeros((), losses.dtype)))
         return jnp.minimum(found.value, largest)
 
-    levels = check_level(_TAILS)
-    quantiles = *levels.each(empirical_quantile), largest
+    quantiles = *check_level(_TAILS).each(empirical_quantile), largest
 
     scores, inv_temp = threshold_scores(given, goal), candidates.per_instance(inv_temp)
-    worst = shared_worst_case(scores.worst_case, scores.lower_is_safer, pool.axis_name)
+    worst = scores.worst_across(pool.axis_name)
     ratio = jnp.where(inv_temp == worst, 1, inv_temp / worst)[..., 0]
     fields = (
         *(oriented(x, criterion.is_floor) for x in quantiles),

@@ -43,26 +43,15 @@ def mean_threshold(
     """The one λ at which the *mean* of a criterion over these instances just meets `tol`.
 
     With ``"entropy"`` it holds a batch at a target entropy, and with ``"kl"`` it solves MPO's dual.
-    It promises nothing about any one instance, or about new ones; `calibrate` does.
+    It promises nothing about any one instance, or about new ones; `calibrate` does. The errors
+    raised, and arguments not listed below, are those of `calibrate`.
 
     Args:
-      costs: As in `calibrate`.
       tol: The tolerance for the mean, a scalar.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      log_weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
-      criterion: As in `threshold`.
-      normalize: As in `softmin`.
-      axis_name: As in `calibrate`.
 
     Returns:
       A scalar on the safe side, which may be 0 or +inf as in `threshold`. Its derivatives are
       implicit, and reach every instance. With no instance it is `Calibration.worst_case`.
-
-    Raises:
-      ValueError: As `calibrate` does.
 
     Examples:
       >>> import jsoftmin as jsm

@@ -36,18 +36,13 @@ def calibrate_risk(
 
     This is conformal risk control: the smallest λ with (Σ E(λ) + b(λ))/(n + 1) ≤ τ, where the sum
     is over the n instances, and the envelope b(λ) = log(1/w_min)/λ stands for the new one. The
-    expectation is over the calibration set and a new instance exchangeable with it.
+    expectation is over the calibration set and a new instance exchangeable with it. Arguments not
+    listed below are those of `calibrate`.
 
     Args:
-      costs: As in `calibrate`.
       tol: The bound τ > 0 on the expected error, a scalar.
-      axis: As in `softmin`.
-      weights: As in `softmin`, but the same for every instance.
-      log_weights: Likewise.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
+      weights: The prior. In either form, it must be the same for every instance.
       criterion: ``"error"`` or ``"regret"``.
-      normalize: As in `softmin`.
 
     Returns:
       A scalar from B/(n + 1) to the worst case B, on the safe side, with implicit derivatives.

@@ -16,7 +16,7 @@ from jsoftmin._base.arrays import is_positive_and_finite, with_rank
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._base.export import exportable
 from jsoftmin._calibrate.conclude import conclude
-from jsoftmin._calibrate.scores import Scores, or_raise, shared_worst_case, threshold_scores
+from jsoftmin._calibrate.scores import Scores, or_raise, threshold_scores
 from jsoftmin._quantile.pool import check_labels
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments, check_arguments
@@ -27,14 +27,11 @@ _ROUNDING = 4  # In units of the type's epsilon. It covers Λ/s, and the product
 
 @exportable
 class ScaledCalibration(NamedTuple):
-    """The result of `calibrate_scaled`, a pytree.
+    """The result of `calibrate_scaled`, a pytree. Its other fields are those of `Calibration`.
 
     Attributes:
       factor: q, the conformal quantile of Λ/scale. It has one entry for each α, and within
         that for each group or test weight.
-      worst_case: As in `Calibration`.
-      rank: As in `Calibration`.
-      num_instances: As in `Calibration`.
       is_fallback: Whether k > n, so that λ is `worst_case` at every scale.
       limits_above: Whether λ must be small enough, as for ``"kl"``.
     """
@@ -58,12 +55,8 @@ class ScaledCalibration(NamedTuple):
             if not self.factor.ndim:
                 raise ValueError("groups was given, but this calibration had none. Drop it.")
             labels = check_labels(groups, self.factor.shape[-1])
-            factor = (
-                jnp.asarray(self.factor)
-                .at[..., labels]
-                .get(mode="fill", wrap_negative_indices=False)
-            )
-            result = self._replace(factor=factor)
+            by_group = jnp.asarray(self.factor).at[..., labels]
+            result = self._replace(factor=by_group.get(mode="fill", wrap_negative_indices=False))
         try:
             np.broadcast_shapes(array.shape, result.factor.shape)
         except ValueError:
@@ -105,34 +98,14 @@ def calibrate_scaled(
 
     It has the coverage of `calibrate`, averaged over contexts, however poor the scale s. The nearer
     s is to a multiple of the `threshold` Λ, the less λ overshoots. If the criterion limits λ from
-    above, q is the k-th *largest* ratio, and there is no cap.
+    above, q is the k-th *largest* ratio, and there is no cap. The errors raised, and arguments not
+    listed below, are those of `calibrate`.
 
     Args:
-      costs: As in `calibrate`.
-      tol: As in `calibrate`.
-      alpha: As in `calibrate`.
       scale: s(x) > 0 for each instance, from a model fitted on *other* instances.
-      rtol: As in `threshold`.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      log_weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
-      criterion: As in `threshold`.
-      normalize: As in `softmin`.
-      confidence: As in `calibrate`.
-      groups: As in `calibrate`.
-      num_groups: As in `calibrate`.
-      sample_weight: As in `calibrate`.
-      test_weight: As in `calibrate`.
-      episode_axis: As in `calibrate`.
-      axis_name: As in `calibrate`.
 
     Returns:
       A `ScaledCalibration`, whose method ``inv_temp(scale)`` gives λ for new instances.
-
-    Raises:
-      ValueError: As `calibrate` does.
 
     References:
       Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018), *Distribution-free predictive
@@ -182,17 +155,14 @@ def _calibrate_scaled(given: Arguments, goal: Goal, rule: Rule, scale: Array) ->
     any_scale = jnp.full_like(scores.worst_case, 0 if above else jnp.inf)
     scaled = Scores(jnp.where(is_valid, ratios, jnp.nan), scores.counted, any_scale, above)
     factor, _, *counts = conclude(scaled, rule)
-    worst = shared_worst_case(scores.worst_case, scores.lower_is_safer, rule.pool.axis_name)
+    worst = scores.worst_across(rule.pool.axis_name)
     return ScaledCalibration._make([factor, worst, *counts, jnp.array(above)])
 
 
 @jax.jit
 def _inv_temp(result: ScaledCalibration, scale: Array) -> Array:
-    factor, worst, is_ordinary = (
-        result.factor,
-        result.worst_case,
-        is_positive_and_finite(result.factor),
-    )
+    factor, worst = result.factor, result.worst_case
+    is_ordinary = is_positive_and_finite(factor)
     margin = jnp.where(result.limits_above, -_ROUNDING, _ROUNDING) * jnp.finfo(scale.dtype).eps
     product = jnp.where(is_ordinary, factor, 1) * (1 + margin) * scale
     product = jnp.where(is_ordinary, _in_range(product, result.limits_above), factor)

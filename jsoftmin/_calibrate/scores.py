@@ -34,6 +34,10 @@ class Scores:
     worst_case: Array
     lower_is_safer: bool = dataclasses.field(default=False, metadata={"static": True})
 
+    def worst_across(self, axis_name: AxisName) -> Array:
+        """The `shared_worst_case` of these scores."""
+        return shared_worst_case(self.worst_case, self.lower_is_safer, axis_name)
+
 
 @jax.jit
 def threshold_scores(given: Arguments, goal: Goal) -> Scores:

@@ -1,6 +1,7 @@
 """The one conformal quantile: pooled or by group, marginal or confident, plain or weighted."""
 
 import dataclasses
+import functools
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -51,17 +52,12 @@ def conformal_quantile(
 ) -> Array:
     """The score of conformal rank: a new exchangeable score is at most this, with chance ≥ 1 − α.
 
+    Arguments not listed below are those of `calibrate`.
+
     Args:
       scores: The calibration scores. All axes are pooled.
-      alpha: As in `calibrate`.
       where: A Boolean mask that broadcasts to `scores`. Masked scores do not count.
-      confidence: As in `calibrate`.
-      groups: As in `calibrate`.
-      num_groups: As in `calibrate`.
-      sample_weight: As in `calibrate`.
-      test_weight: As in `calibrate`.
-      episode_axis: As in `calibrate`, an axis of `scores`.
-      axis_name: As in `calibrate`.
+      episode_axis: The axis of `scores` that runs over episodes.
 
     Returns:
       The k-th smallest score; +inf if k > n; NaN if any score is NaN. Its gradient goes to the
@@ -102,8 +98,7 @@ def quantile(scores: Array, where: Array | None, rule: Rule) -> Quantile:
             lambda x: quantile(scores, where, dataclasses.replace(rule, test_weight=x)),
             test.ravel(),
         )
-        shape = test.shape
-        return jax.tree.map(lambda x: x.reshape(shape), each)
+        return jax.tree.map(functools.partial(jnp.reshape, shape=test.shape), each)
 
     scores = scores.astype(checks.working_dtype(scores.dtype))
     counted = jnp.ones_like(scores, bool) if where is None else where | jnp.zeros_like(scores, bool)

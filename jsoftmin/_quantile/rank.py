@@ -229,9 +229,8 @@ def _rank(n: Array, level: Level, most: int) -> Array:
     can_rise, can_fall = steps <= (n - mode).astype(dtype), steps <= centre
     above = jnp.where(can_rise, exp(jnp.cumsum(log_ratios(steps, can_rise), -1)), 0)
     below = jnp.where(can_fall, exp(-jnp.cumsum(log_ratios(1 - steps, can_fall), -1)), 0)
-    cumulative = jnp.cumsum(
-        jnp.concatenate([below[..., ::-1], jnp.ones_like(centre), above], -1), -1
-    )
+    chances = jnp.concatenate([below[..., ::-1], jnp.ones_like(centre), above], -1)
+    cumulative = jnp.cumsum(chances, -1)
     allowed = cumulative <= cumulative[..., -1:] * level.risk.astype(dtype) * (1 - 2.0**-15)
     misses = mode[..., 0] - reach - 1 + jnp.sum(allowed, -1, jnp.int32)
     misses = jnp.where((level.risk > 0) & level.is_valid, jnp.maximum(misses, -1), -1)
@@ -275,9 +274,8 @@ def _traced_digits(alpha: Array) -> Array:
 
     # If α could be 1 − coverage, it has the rounding error of a number near 1.
     in_last_places = alpha / float(info.epsneg)
-    doubt = jnp.where(
-        in_last_places == jnp.round(in_last_places), float(info.epsneg) / 2, alpha * 0
-    )
+    is_complement = in_last_places == jnp.round(in_last_places)
+    doubt = jnp.where(is_complement, float(info.epsneg) / 2, alpha * 0)
     powers = 10.0 ** np.arange(1, _DECIMALS + 1, dtype=alpha.dtype)
     numerators = jnp.round(alpha * powers)
     fits = jnp.abs(alpha * powers - numerators) <= (doubt + alpha * float(info.eps)) * powers

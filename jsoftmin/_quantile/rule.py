@@ -43,7 +43,7 @@ def check_rule(
 ) -> Rule:
     """Checks the arguments that choose a guarantee, and refuses those that together give none."""
     pool = check_pool(batch_shape, groups, num_groups, None, axis_name)
-    level = _strictest(lax.pmin, check_level(alpha, confidence), pool)
+    level = _strictest(lax.pmin, check_level(alpha, confidence), axis_name)
     if episode_axis is not None and (groups is not None or sample_weight is not None):
         raise ValueError(
             "episode_axis cannot be combined with groups or sample_weight, which are for instances "
@@ -65,16 +65,14 @@ def check_rule(
     checks.check_broadcasts("sample_weight", sample.shape, batch_shape, "the batch shape")
     if pool.num_groups is not None:
         checks.check_broadcasts("test_weight", test.shape, (pool.num_groups,), "one for each group")
-    test = _strictest(lax.pmax, test, pool)
+    test = _strictest(lax.pmax, test, axis_name)
     return Rule(level, dataclasses.replace(pool, sample_weight=sample), test)
 
 
-def _strictest(collective: Callable[..., Array], tree: Any, pool: Pool) -> Any:
+def _strictest(collective: Callable[..., Array], tree: Any, axes: AxisName) -> Any:
     """One value for all the shards of a pool, which select together and must agree on the rank."""
 
     def shared(x: Any) -> Any:
-        return (
-            across(collective, lax.stop_gradient(x), pool.axis_name) if checks.is_traced(x) else x
-        )
+        return across(collective, lax.stop_gradient(x), axes) if checks.is_traced(x) else x
 
     return jax.tree.map(shared, tree)

@@ -5,7 +5,6 @@ from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -56,19 +55,17 @@ def smooth_quantile(
     array = checks.as_floats("scores", scores)
     rule = check_rule(array.shape, alpha, axis_name=axis_name)
     mask = checks.check_mask(where, array.shape, "scores")
-    width = _check_bandwidth(bandwidth)
+    width = None if bandwidth is None else _check_bandwidth(bandwidth)
     return rule.level.each(
         lambda level: _smooth_quantile(array, mask, Rule(level, rule.pool), width)
     )
 
 
-def _check_bandwidth(bandwidth: ArrayLike | None) -> Array | None:
-    if bandwidth is None:
-        return None
+def _check_bandwidth(bandwidth: ArrayLike) -> Array:
     array = checks.as_scalar("bandwidth", bandwidth)
     rule = "a share of the ranks from 0 to 1, such as 0.05"
-    checks.require_if_concrete("bandwidth", array, lambda x: (x >= 0) & (x <= 1), rule)
-    return array.astype(np.float32)
+    share = checks.checked_floats("bandwidth", array, lambda x: (x >= 0) & (x <= 1), rule)
+    return share.astype(jnp.float32)
 
 
 @jax.jit
@@ -85,13 +82,12 @@ def _smooth_quantile(
     room = jnp.minimum(rank - 1 - tally(fixed == -jnp.inf), tally(fixed < jnp.inf) - rank)
     reach = jnp.maximum(jnp.minimum(_half_width(n, rank, bandwidth), room), 0)
     first, last = rank - reach, rank + reach
-    low, high = jax.vmap(lambda k: kth_smallest(fixed, k, rule.pool.axis_name))(
-        jnp.stack([first, last])
-    )
+    select = functools.partial(kth_smallest, fixed, axis_name=rule.pool.axis_name)
+    low, high = jax.vmap(select)(jnp.stack([first, last]))
 
     invalid = (tally(jnp.isnan(fixed)) > 0) | ~rule.level.is_valid
     if bandwidth is not None:
-        invalid |= ~((bandwidth >= 0) & (bandwidth <= 1))
+        invalid |= jnp.isnan(bandwidth)
     is_finite = (room >= 0) & ~invalid
 
     def share(edge: Array) -> Array:

@@ -61,12 +61,13 @@ class Candidates:
         """Which instances have a finite candidate. The others are padding."""
         return ~self.map(Tile.is_empty, has_temporaries=False)
 
+    def only(self, kept: Array) -> "Candidates":
+        """Masks the other candidates too, which renormalises the prior over those `kept`."""
+        return dataclasses.replace(self, where=kept if self.where is None else kept & self.where)
+
     def finite_only(self) -> "Candidates":
-        """Masks the candidates of cost +inf, which renormalises the prior over the others."""
-        finite = self.signed(self.costs) != jnp.inf
-        return dataclasses.replace(
-            self, where=finite if self.where is None else finite & self.where
-        )
+        """Masks the candidates of cost +inf."""
+        return self.only(self.signed(self.costs) != jnp.inf)
 
     @property
     def layout(self) -> Layout:

@@ -39,17 +39,13 @@ def threshold(
     """The smallest inverse temperature Λ at which an instance's error is at most `tol`.
 
     The result is on the safe side: the exact error there is at most `tol` and, unless Λ = 0, at
-    least ``tol * (1 - 1e-4)`` (1e-12 in float64). Derivatives are implicit.
+    least ``tol * (1 - 1e-4)`` (1e-12 in float64). Derivatives are implicit. Arguments not listed
+    below are those of `softmin`.
 
     Args:
       costs: The costs. Each slice along `axis` is one instance.
       tol: The tolerance τ > 0, in the units of the costs. A scalar, or one for each instance.
       rtol: A tolerance relative to each instance's `geometry.spread`. With `tol`, both must hold.
-      axis: As in `softmin`.
-      weights: As in `softmin`.
-      log_weights: As in `softmin`.
-      where: As in `softmin`.
-      maximize: As in `softmin`.
       criterion: What `tol` limits. ``"error"`` is `relaxation_error`, and ``"regret"`` the
         Gibbs policy's expected excess cost. ``"kl"`` is the divergence from the prior.
         ``"ess"``, the relative effective sample size, and ``"entropy"``, in nats, must be *at

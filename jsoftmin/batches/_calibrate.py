@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from fractions import Fraction
+from typing import Any
 
 from jax.typing import ArrayLike
 
@@ -9,8 +10,8 @@ from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.conclude import Calibration
 from jsoftmin._quantile.rule import check_rule
-from jsoftmin.batches._blocks import Batch
-from jsoftmin.batches._partial import REFUSED, PartialCalibration
+from jsoftmin.batches._blocks import Batch, as_batch
+from jsoftmin.batches._partial import REFUSED, PartialCalibration, add_each
 
 
 @checks.refuses(**REFUSED)
@@ -35,22 +36,18 @@ def calibrate_batches(
     """What `calibrate` gives on all the batches joined, while holding one float an instance.
 
     It runs on the host, so not under jit, and has no derivatives. To merge, save or resume the
-    work, use `jsoftmin.batches.PartialCalibration`.
+    work, use `jsoftmin.batches.PartialCalibration`. Arguments not listed below are those of
+    `calibrate`.
 
     Args:
       batches: Any iterable, read once, of arrays of costs of any sizes. An item may be a
         `jsoftmin.batches.Batch`, which adds a mask, prior, tolerance, groups or sample weights. A
         single array, such as a `numpy.memmap`, is one batch.
       tol: The tolerance τ > 0, a scalar.
-      alpha: As in `calibrate`.
       rtol: As in `threshold`, a scalar.
       axis: The axis of the candidates in each batch, or a tuple of axes.
       weights: A 1-D prior that all instances share, along a single `axis`.
       log_weights: Its logarithm, in place of `weights`.
-      maximize: As in `softmin`.
-      criterion: As in `calibrate`.
-      normalize: As in `softmin`.
-      confidence: As in `calibrate`.
       num_groups: As in `calibrate`. Each `Batch` brings its `groups`.
       test_weight: As in `calibrate`. Each `Batch` brings its `sample_weight`.
       max_candidates: Lets the batches differ in their number of candidates, up to this. The
@@ -69,13 +66,8 @@ def calibrate_batches(
       5.74 of 6.93, rank 18
     """
     # Bad arguments are refused before any batch is read.
-    check_rule(
-        (),
-        alpha,
-        confidence,
-        sample_weight=None if test_weight is None else 1,
-        test_weight=test_weight,
-    )
+    stand_in = None if test_weight is None else 1
+    check_rule((), alpha, confidence, sample_weight=stand_in, test_weight=test_weight)
     partial = PartialCalibration(
         tol,
         rtol=rtol,
@@ -87,6 +79,12 @@ def calibrate_batches(
         num_groups=num_groups,
         max_candidates=max_candidates,
     )
-    partial._needs_sample_weight = test_weight is not None  # So that the first batch can say so.
-    partial.extend(batches, axis=axis, progress=progress)
+
+    def add(item: Any, **options: Any) -> None:
+        batch = as_batch(item)  # `finish` would refuse it too, but only once all had been read.
+        if (batch.sample_weight is None) != (test_weight is None) and batch.costs.shape != (0,):
+            raise ValueError("sample_weight and test_weight go together. Pass both, or neither.")
+        partial.add(batch, **options)
+
+    add_each(add, batches, axis, progress)
     return partial.finish(alpha, confidence=confidence, test_weight=test_weight)

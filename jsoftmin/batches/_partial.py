@@ -81,19 +81,14 @@ class PartialCalibration:
     ) -> None:
         tol, rtol = _shared("tol", tol, 0), _shared("rtol", rtol, 0)
         prior, logs = _shared("weights", weights, 1), _shared("log_weights", log_weights, 1)
-        groups = None if num_groups is None else checks.static_integer("num_groups", num_groups, 1)
+        groups = _optional_count("num_groups", num_groups)
         self._settings = Settings(
             tol, rtol, prior, bool(maximize), criterion, bool(normalize), groups, logs
         )
         self._pads = max_candidates is not None
-        self._width = (
-            None
-            if max_candidates is None
-            else checks.static_integer("max_candidates", max_candidates, 1)
-        )
+        self._width = _optional_count("max_candidates", max_candidates)
         self._parts: list[Kept] = []
         self._size = 0
-        self._needs_sample_weight: bool | None = None
         self._varies = False  # Whether any batch came with its own prior or tolerance.
         self._sources: set[str] = set()  # Two results that share one of these share instances.
         self._device_shapes: set[tuple[int, ...]] = set()
@@ -160,23 +155,7 @@ class PartialCalibration:
 
         The arguments are those of `calibrate_batches`.
         """
-        if isinstance(batches, str | bytes | os.PathLike):
-            raise TypeError(
-                f"batches must be an iterable of arrays, got the path {batches!r}. Open it with "
-                "numpy.load(path, mmap_mode='r')."
-            )
-        if isinstance(batches, Batch) or hasattr(batches, "shape"):
-            batches = [batches]  # type: ignore[list-item]
-        total = _count_ahead(batches, axis)
-        check_count(self.num_instances + (total or 0))
-        with progress_bar(total, progress) as bar:
-            for position, batch in enumerate(batches):
-                try:
-                    self.add(batch, axis=axis, on_read=bar.update)
-                except (TypeError, ValueError) as error:
-                    kind = TypeError if isinstance(error, TypeError) else ValueError
-                    named = kind(f"batch {position}: {error}")
-                    raise named.with_traceback(error.__traceback__) from None
+        add_each(self.add, batches, axis, progress)
 
     def merge(self, other: "PartialCalibration") -> None:
         """Takes in the instances of `other`, which stays as it is.
@@ -309,8 +288,6 @@ class PartialCalibration:
                 f"these costs are computed in {part.thresholds.dtype}, and earlier ones were in "
                 f"{first.thresholds.dtype}. Cast them all to the type that you will deploy in."
             )
-        if self._needs_sample_weight == (part.sample_weight is None):
-            raise ValueError("sample_weight and test_weight go together. Pass both, or neither.")
         if (part.sample_weight is None) != (first.sample_weight is None):
             raise ValueError("only some batches have a sample_weight. Give it with all, or none.")
 
@@ -324,13 +301,32 @@ class PartialCalibration:
 
     def _stays_on_device(self, costs: Any) -> bool:
         """Whether to spare a sharded batch, or one on an accelerator, the trip through the host."""
-        if not isinstance(costs, jax.Array) or costs.size == 0:
-            return False
-        if is_on_one_cpu(costs):
+        if not isinstance(costs, jax.Array) or costs.size == 0 or is_on_one_cpu(costs):
             return False
         if len(self._device_shapes) < _DEVICE_SHAPES:
             self._device_shapes.add(costs.shape)
         return costs.shape in self._device_shapes
+
+
+def add_each(add: Callable[..., None], batches: Any, axis: Axis, progress: bool) -> None:
+    """Calls an `add` on each batch, under a progress bar. An error gives the batch's position."""
+    if isinstance(batches, str | bytes | os.PathLike):
+        raise TypeError(
+            f"batches must be an iterable of arrays, got the path {batches!r}. Open it with "
+            "numpy.load(path, mmap_mode='r')."
+        )
+    if isinstance(batches, Batch) or hasattr(batches, "shape"):
+        batches = [batches]
+    total = _count_ahead(batches, axis)
+    check_count(total)
+    with progress_bar(total, progress) as bar:
+        for position, batch in enumerate(batches):
+            try:
+                add(batch, axis=axis, on_read=bar.update)
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                named = kind(f"batch {position}: {error}")
+                raise named.with_traceback(error.__traceback__) from None
 
 
 def progress_bar(total: int | None, wanted: bool) -> Any:
@@ -365,6 +361,10 @@ def _count_ahead(batches: Iterable[Any], axis: Axis) -> int | None:
         )
     except (AttributeError, IndexError, TypeError):
         return None
+
+
+def _optional_count(name: str, value: int | None) -> int | None:
+    return None if value is None else checks.static_integer(name, value, 1)
 
 
 def _shared(name: str, value: Values | None, ndim: int) -> Any:

@@ -63,9 +63,7 @@ def solve_whole(settings: Settings, batch: Batch, axis: Axis) -> Iterator[tuple[
     """As `solve_blocks`, for a batch that is solved on the devices where it lies."""
     given, goal = settings.check(batch, axis)
     roots, counted = map(np.asarray, _solve(given, goal, settings.masks_infinite_costs))
-    if np.isnan(roots).any():
-        refuse_bad_costs(given.candidates())
-    yield _keep(batch, roots, counted), roots.size
+    yield _keep(batch, given, roots, counted, describe_cost), roots.size
 
 
 def solve_blocks(
@@ -92,10 +90,8 @@ def solve_blocks(
 
         def wait() -> tuple[Kept, int]:
             roots, counted = map(np.asarray, solved)
-            if np.isnan(roots).any():
-                refuse_bad_costs(given.candidates(), describe)
             is_real = np.arange(len(roots)) < math.prod(shape)
-            return _keep(rows, roots, counted & is_real), math.prod(shape)
+            return _keep(rows, given, roots, counted & is_real, describe), math.prod(shape)
 
         return wait
 
@@ -128,19 +124,16 @@ def working_type(dtype: np.dtype) -> np.dtype:
 @functools.partial(jax.jit, static_argnums=2)
 def _solve(given: Arguments, goal: Goal, masks_infinite_costs: bool) -> tuple[Array, Array]:
     candidates = given.candidates()
-    return thresholds_and_counted(
-        candidates.finite_only() if masks_infinite_costs else candidates, goal
-    )
+    candidates = candidates.finite_only() if masks_infinite_costs else candidates
+    return thresholds_and_counted(candidates, goal)
 
 
-def _keep(batch: Batch, roots: np.ndarray, counted: np.ndarray) -> Kept:
+def _keep(batch: Batch, given: Arguments, roots: np.ndarray, counted: Any, describe: Any) -> Kept:
     if np.isnan(roots).any():  # It would else be ranked as if it were a number.
+        refuse_bad_costs(given.candidates(), describe)
         raise ValueError("a threshold is NaN. Check the tolerances and the weights.")
-    extras = (batch.groups, np.int32), (batch.sample_weight, np.float64)
-    return Kept(
-        roots[counted],
-        *(
-            x if x is None else np.broadcast_to(x, roots.shape)[counted].astype(kind)
-            for x, kind in extras
-        ),
-    )
+
+    def kept(x: Any, dtype: type) -> Any:
+        return None if x is None else np.broadcast_to(x, roots.shape)[counted].astype(dtype)
+
+    return Kept(roots[counted], kept(batch.groups, np.int32), kept(batch.sample_weight, np.float64))

@@ -97,12 +97,8 @@ def experiment2(key: Array, size: int, mixture: Sequence[float] = (0.34, 0.33, 0
     """Instances of 20 candidates from the paper's Experiment 2 (section 6.2).
 
     The paper leaves out the number of intermediate candidates (6) and the size of the perturbation
-    (0.0085). Both were fitted to its tables.
-
-    Args:
-      key: A JAX random key.
-      size: The number of instances.
-      mixture: The shares of the isolated, few-near and many-near regimes.
+    (0.0085). Both were fitted to its tables. The arguments are those of `experiment1`, for the
+    isolated, few-near and many-near regimes.
 
     Examples:
       >>> print(experiment2(jax.random.key(0), 5, (0, 0, 1)).regime)
@@ -115,12 +111,8 @@ def experiment3(key: Array, size: int, mixture: Sequence[float] = (0.35, 0.40, 0
     """Decisions among 6 actions from the paper's Experiment 3 (section 6.3).
 
     The paper leaves out the noise of the estimates and the model of failure. Both were fitted to
-    its Table 5, so `rewards` and `adverse` are one of several models that match it.
-
-    Args:
-      key: A JAX random key.
-      size: The number of instances.
-      mixture: The shares of the safe-dominant, ambiguous-risk and flat regimes.
+    its Table 5, so `rewards` and `adverse` are one of several models that match it. The arguments
+    are those of `experiment1`, for the safe-dominant, ambiguous-risk and flat regimes.
 
     Examples:
       >>> experiment3(jax.random.key(0), 5).rewards.shape

@@ -124,9 +124,7 @@ def _of_batch(
     """The batch's own quantile of thresholds, differentiable throughout; NaN at a bad instance."""
     # An invalid instance is cut off both ways, or its NaN would reach every instance's gradient.
     valid = candidates.map(lambda tile: ~tile.is_invalid(tile.sum(tile.excess)))
-    where = valid | jnp.zeros_like(candidates.costs, bool)
-    where = where if candidates.where is None else where & candidates.where
-    candidates = dataclasses.replace(candidates, where=where)
+    candidates = candidates.only(valid | jnp.zeros_like(candidates.costs, bool))
 
     flip = goal.criterion.limits_above
     scores = oriented(guarded_thresholds(goal, candidates, typical), flip)

@@ -1,6 +1,5 @@
 """The final calibration, which carries the guarantee, and what it guarantees."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -13,6 +12,7 @@ from jsoftmin._backend.mesh import Axes
 from jsoftmin._backend.rounding import rounded
 from jsoftmin._backend.rows import sample_rows
 from jsoftmin._base import checks
+from jsoftmin._base.arrays import choose
 from jsoftmin._base.checks import Values
 from jsoftmin._calibrate.certified_tol import certify
 from jsoftmin._calibrate.conclude import Calibration, conclude
@@ -21,6 +21,7 @@ from jsoftmin._calibrate.scores import Scores, or_raise, with_counted
 from jsoftmin._quantile.pool import Pool, check_pool
 from jsoftmin._quantile.rule import Rule, check_rule
 from jsoftmin._softmin.arguments import Arguments
+from jsoftmin._threshold.goal import Goal
 from jsoftmin.layer._apply import frozen_inv_temp
 from jsoftmin.layer._penalties import excess_of, guarded_thresholds, typical_spread
 from jsoftmin.layer._running import pooled_axes, with_typical
@@ -59,18 +60,14 @@ def calibrate(
 
     With `tol` or `rtol`, λ is that of `jsoftmin.calibrate`, or higher if penalties inflate the
     spread. A layer that annealed keeps its λ, and its tolerance becomes `jsoftmin.certified_tol`.
-    One that has neither a tolerance nor any training is calibrated for `DEFAULT_RTOL`.
+    One that has neither a tolerance nor any training is calibrated for `DEFAULT_RTOL`. Arguments
+    not listed below are those of `jsoftmin.calibrate`.
 
     Args:
       settings: From `configure`.
       state: The layer's state, which may be fresh.
       costs: The held-out instances.
-      weights: As in `softmin`.
-      log_weights: As in `softmin`.
-      where: As in `softmin`.
-      confidence: As in `jsoftmin.calibrate`.
-      sample_weight: As in `jsoftmin.calibrate`.
-      test_weight: As in `jsoftmin.calibrate`, but a scalar.
+      test_weight: A scalar.
 
     Returns:
       The `Calibration`, and the certified state.
@@ -178,16 +175,11 @@ def _calibrate(
         held = certify(given, state.inv_temp, rule, goal.criterion)
         tol = rounded(held.inv_temp, jnp.float32, up=True)
         least = checks.least_tol(tol.dtype)  # The tolerance is 0 if all the costs are equal.
-        kept = held._replace(
-            inv_temp=jnp.where(jnp.isnan(tol), jnp.nan, state.inv_temp),
-            worst_case=dataclasses.replace(goal, tol=jnp.maximum(tol, least), rtol=None).worst_case(
-                given
-            ),
-        )
+        worst = Goal(jnp.maximum(tol, least), None, goal.criterion).worst_case(given)
+        inv_temp = jnp.where(jnp.isnan(tol), jnp.nan, state.inv_temp)
+        kept = held._replace(inv_temp=inv_temp, worst_case=worst)
         is_trained = (state.inv_temp > 0) & (state.step > 0)
-        result, tol = jax.tree.map(
-            functools.partial(jnp.where, is_trained), (kept, tol), (result, unused)
-        )
+        result, tol = choose(is_trained, (kept, tol), (result, unused))
     result = result._replace(inv_temp=jnp.where(is_readable(state), result.inv_temp, jnp.nan))
     return result, certified(settings, state, result.inv_temp, tol)
 

@@ -1,7 +1,5 @@
 """Tells penalties from real costs by a huge relative jump, with no regard to units or digits."""
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -61,7 +59,5 @@ def guarded_thresholds(goal: Goal, candidates: Candidates, typical: Array) -> Ar
     real = candidates
     if goal.rtol is not None:
         limit = jnp.where(typical > 0, JUMP * typical.astype(candidates.costs.dtype), jnp.inf)
-        kept = ~(Tile(lax.stop_gradient(candidates)).gap > limit)
-        where = kept if candidates.where is None else kept & candidates.where
-        real = dataclasses.replace(candidates, where=where)
+        real = candidates.only(~(Tile(lax.stop_gradient(candidates)).gap > limit))
     return solve_batch(goal.criterion, candidates, goal.tolerance(real))

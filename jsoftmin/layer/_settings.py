@@ -117,6 +117,8 @@ def configure(
 ) -> Settings:
     """The settings of a layer. With none, it chooses its own λ and anneals it.
 
+    Arguments not listed below are those of `threshold`.
+
     Args:
       anneal_steps: The number of batches over which to anneal: the length of the run. The default
         is 800. It goes with no tolerance, and with the default `temperature` and `gradient`.
@@ -124,8 +126,6 @@ def configure(
         function of the number of batches seen, such as an Optax schedule.
       rtol: Likewise. It is `DEFAULT_RTOL` if `temperature` or `gradient` needs a tolerance.
       alpha: The miscoverage level, a number in (0, 1).
-      criterion: As in `threshold`.
-      normalize: As in `softmin`.
       temperature: ``"calibrated"`` is one λ found from the batches, and the default. ``"fixed"``
         is `inv_temp`, and the default if that is given. ``"per-instance"`` is each instance's own
         threshold. ``"learned"`` is a parameter that starts at `inv_temp`, or at 1.
@@ -135,8 +135,6 @@ def configure(
         derivative. A batch too small for the rank gets the running λ, held constant.
       output: ``"value"`` for `softmin`, ``"weights"`` for `gibbs_weights`, or ``"log_weights"``.
         With weights, the model sets their sharpness, so the layer picks λ early and then holds it.
-      axis: As in `softmin`.
-      maximize: As in `softmin`.
       axis_name: The mapped axes whose instances share one state. By default, those axes of a
         `shard_map` over which the costs vary and the state does not.
       window: How many recent instances the running λ rests on. The default is 256, or 4/α if more.

@@ -166,9 +166,8 @@ def stored(settings: Settings, inv_temp: Array) -> Array:
     if settings.limited.limits_above:
         return rounded(inv_temp, jnp.float32, up=False)
     least = float(jnp.finfo(jnp.float32).tiny)  # Anything smaller would count as 0.
-    return rounded(
-        jnp.where(inv_temp > 0, jnp.maximum(inv_temp, least), inv_temp), jnp.float32, up=True
-    )
+    inv_temp = jnp.where(inv_temp > 0, jnp.maximum(inv_temp, least), inv_temp)
+    return rounded(inv_temp, jnp.float32, up=True)
 
 
 def is_readable(state: State) -> Any:

@@ -13,16 +13,15 @@ from jax.typing import ArrayLike
 from jsoftmin._backend.elementary import divide, exp, log, log1p, log_add_exp
 from jsoftmin._backend.mesh import gathered
 from jsoftmin._base import checks
+from jsoftmin._base.arrays import choose
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._base.export import exportable
 from jsoftmin._calibrate.scores import Scores
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin.online._stream import (
     Stream,
     check_between,
     check_state,
     check_stream,
-    choose,
     increment,
 )
 
@@ -115,9 +114,8 @@ class Martingale:
           ValueError: If a concrete cost is NaN or −inf.
         """
         state = check_state(state, MartingaleState)
-        return _update(
-            self.false_alarm, self.stream.read(costs, where, one_prior(weights, log_weights)), state
-        )
+        scores = self.stream.read(costs, where, weights, log_weights)
+        return _update(self.false_alarm, scores, state)
 
 
 def martingale(
@@ -144,18 +142,13 @@ def martingale(
     that it *ever* reaches 1/`false_alarm` is at most `false_alarm`. As w(t) ≈ 1/(t·log²t), a calm
     stretch of t instances costs only about log t nats of evidence.
 
+    Arguments not listed below are those of `threshold`. `axis` is that of one step's costs, and a
+    prior holds for the whole stream.
+
     Args:
-      tol: As in `threshold`.
       false_alarm: The chance of any alarm on an endless exchangeable stream, in (0, 1).
-      rtol: As in `threshold`.
-      criterion: As in `threshold`.
-      normalize: As in `softmin`.
       memory: How many thresholds to keep. The state, and the time for an instance, are
         proportional to it. The rate holds at any size; p-values resolve about 1/`memory`.
-      axis: As in `softmin`, for one step's costs.
-      weights: As in `softmin`, for the whole stream.
-      log_weights: Likewise.
-      maximize: As in `softmin`.
 
     References:
       Vovk, Nouretdinov and Gammerman (2003), *Testing exchangeability on-line*.
@@ -170,9 +163,7 @@ def martingale(
       True
     """
     return Martingale(
-        check_stream(
-            tol, rtol, one_prior(weights, log_weights), criterion, normalize, axis, maximize
-        ),
+        check_stream(tol, rtol, weights, log_weights, criterion, normalize, axis, maximize),
         check_between("false_alarm", false_alarm, 0, 1, "strictly between 0 and 1"),
         checks.static_integer("memory", memory, 1),
     )

@@ -15,7 +15,7 @@ from jsoftmin._calibrate.scores import Scores, or_raise, threshold_scores
 from jsoftmin._criteria import get_criterion
 from jsoftmin._quantile.rank import check_count
 from jsoftmin._softmin.arguments import Arguments, check_arguments
-from jsoftmin._softmin.prior import GivenPrior
+from jsoftmin._softmin.prior import one_prior
 from jsoftmin._threshold.goal import Goal, check_goal
 
 T = TypeVar("T")
@@ -39,20 +39,20 @@ class Stream:
         """Whether a λ must be at most the threshold, and not at least."""
         return get_criterion(self.criterion, self.normalize).limits_above
 
-    def worst_case(self, like: Values, weights: GivenPrior) -> Array:
+    def worst_case(self, like: Values, weights: Any, log_weights: Any) -> Array:
         """The certain λ for costs in the shape and type of `like`."""
-        return _worst_case(*self._check(like, None, weights), weights is not None)
+        prior = one_prior(weights, log_weights)
+        return _worst_case(*self._check(like, None, prior), prior is not None)
 
-    def read(self, costs: Values, where: Values | None, weights: GivenPrior) -> Scores:
+    def read(self, costs: Values, where: Values | None, weights: Any, log_weights: Any) -> Scores:
         """Solves one step's instances. A concrete bad cost raises."""
-        given, goal = self._check(costs, where, weights)
-        scores = _read(given, goal, weights is not None)
+        prior = one_prior(weights, log_weights)
+        given, goal = self._check(costs, where, prior)
+        scores = _read(given, goal, prior is not None)
         or_raise(given, scores.values)
         return scores
 
-    def _check(
-        self, costs: Values, where: Values | None, weights: GivenPrior
-    ) -> tuple[Arguments, Goal]:
+    def _check(self, costs: Values, where: Values | None, weights: Any) -> tuple[Arguments, Goal]:
         if weights is not None and self.weights is not None:
             raise ValueError(
                 "weights was given both for the whole stream and for this step. Drop one of them."
@@ -66,19 +66,19 @@ class Stream:
 def check_stream(
     tol: Values | None,
     rtol: Values | None,
-    weights: GivenPrior,
+    weights: Values | None,
+    log_weights: Values | None,
     criterion: str,
     normalize: bool,
     axis: Axis,
     maximize: bool,
 ) -> Stream:
     """Checks what can be checked without costs."""
-    get_criterion(criterion, normalize, weights is not None)
-    tol, rtol = (
-        None if value is None else checks.as_real(name, value)
-        for name, value in [("tol", tol), ("rtol", rtol)]
-    )
-    return Stream(tol, rtol, weights, criterion, bool(normalize), axis, bool(maximize))
+    prior = one_prior(weights, log_weights)
+    get_criterion(criterion, normalize, prior is not None)
+    tol = None if tol is None else checks.as_real("tol", tol)
+    rtol = None if rtol is None else checks.as_real("rtol", rtol)
+    return Stream(tol, rtol, prior, criterion, bool(normalize), axis, bool(maximize))
 
 
 def check_between(name: str, value: Any, low: float, high: float, rule: str) -> Any:
@@ -108,11 +108,6 @@ def check_state(state: Any, kind: type[T], expected: tuple[int, ...] = ()) -> T:
 def increment(counter: Array, condition: Array) -> Array:
     """Adds 1 if the condition holds, and stops at the largest int32."""
     return counter + (condition & (counter < MAX_COUNT)).astype(counter.dtype)
-
-
-def choose(condition: Array, new: T, old: T) -> T:
-    """`jnp.where` for a whole state."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
 @jax.jit

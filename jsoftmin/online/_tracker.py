@@ -13,20 +13,18 @@ from jax.typing import ArrayLike
 from jsoftmin._backend.elementary import divide, exp, log
 from jsoftmin._backend.mesh import AxisName, axis_names
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import is_positive_and_finite, with_rank
+from jsoftmin._base.arrays import choose, is_positive_and_finite, with_rank
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._base.export import exportable
 from jsoftmin._base.margins import noise
 from jsoftmin._base.sums import Sum, total
-from jsoftmin._calibrate.scores import Scores, shared_worst_case
+from jsoftmin._calibrate.scores import Scores
 from jsoftmin._quantile.pool import Pool, Sample, check_pool
-from jsoftmin._softmin.prior import one_prior
 from jsoftmin.online._stream import (
     Stream,
     check_between,
     check_state,
     check_stream,
-    choose,
     increment,
 )
 
@@ -99,7 +97,7 @@ class Tracker:
         """
         array = checks.as_example(like, "candidates")
         stream = dataclasses.replace(self.stream, axis=-1) if array.ndim == 1 else self.stream
-        worst = stream.worst_case(array, one_prior(weights, log_weights))
+        worst = stream.worst_case(array, weights, log_weights)
         if inv_temp is None:
             return _init(self, worst, worst)
         start = checks.as_real("inv_temp", inv_temp)
@@ -139,7 +137,7 @@ class Tracker:
           ValueError: If a concrete cost is NaN or −inf.
         """
         state = check_state(state, TrackerState, self._shape)
-        scores = self.stream.read(costs, where, one_prior(weights, log_weights))
+        scores = self.stream.read(costs, where, weights, log_weights)
         options = groups, self.num_groups, sample_weight, self.axis_name
         return _update(self, scores, state, check_pool(scores.values.shape, *options))
 
@@ -154,11 +152,9 @@ class Tracker:
           >>> print(f"{tracker(0.1).bound(10_000):.4f}")
           0.0051
         """
-        steps = checks.as_real("num_steps", num_steps)
-        checks.require_if_concrete("num_steps", steps, lambda x: x >= 0, "at least 0")
-        steps = checks.as_floats("num_steps", steps)
+        steps = checks.checked_floats("num_steps", num_steps, lambda x: x >= 0, "at least 0")
         rate = jnp.asarray(self.step_size, steps.dtype)
-        return jnp.where(steps >= 0, divide(1 + rate, rate * steps), jnp.nan)
+        return divide(1 + rate, rate * steps)
 
 
 @checks.refuses(
@@ -192,19 +188,14 @@ def tracker(
     θ falls above 1, where λ is certain, and rises below 0. So it stays within a range of 1 + η,
     which gives `Tracker.bound` whatever the scale s does.
 
+    Arguments not listed below are those of `threshold`. `axis` is that of one step's costs, and a
+    prior holds for the whole stream.
+
     Args:
-      tol: As in `threshold`.
       alpha: The long-run miscoverage, a scalar in (0, 1).
-      rtol: As in `threshold`.
-      criterion: As in `threshold`.
-      normalize: As in `softmin`.
       step_size: η, in (0, 1). It has no units. A smaller one gives a steadier, slower λ.
       scale: A fixed s. With s = B the rule is linear, λ = u·B. By default s is the geometric mean
         of about the last 1/η steps' thresholds.
-      axis: As in `softmin`, for one step's costs.
-      weights: As in `softmin`, for the whole stream.
-      log_weights: Likewise.
-      maximize: As in `softmin`.
       num_groups: Track one λ for each group. A group's steps are those that hold an instance of it.
       axis_name: As in `calibrate`, for `Tracker.update`.
 
@@ -218,9 +209,7 @@ def tracker(
     """
     rate = float(alpha) if isinstance(alpha, Fraction) else alpha
     return Tracker(
-        check_stream(
-            tol, rtol, one_prior(weights, log_weights), criterion, normalize, axis, maximize
-        ),
+        check_stream(tol, rtol, weights, log_weights, criterion, normalize, axis, maximize),
         check_between("alpha", rate, 0, 1, "strictly between 0 and 1 (0.1 for 90% coverage)"),
         check_between("step_size", step_size, 0, 1, "strictly between 0 and 1 (it has no units)"),
         None if scale is None else check_between("scale", scale, 0, np.inf, "positive and finite"),
@@ -289,9 +278,7 @@ def _update(
     dtype, above = state.level.dtype, rule.stream.limits_above
     alpha, rate = jnp.asarray(rule.alpha, dtype), jnp.asarray(rule.step_size, dtype)
     thresholds = scores.values.astype(dtype)
-    worst = shared_worst_case(scores.worst_case, scores.lower_is_safer, pool.axis_name).astype(
-        dtype
-    )
+    worst = scores.worst_across(pool.axis_name).astype(dtype)
     used = state.inv_temp[() if pool.groups is None else with_rank(pool.groups, thresholds.ndim)]
     if above:
         covers = (used <= thresholds) & (thresholds > 0)  # A threshold of 0 is met by no λ.

@@ -43,8 +43,9 @@ def pairwise_softmin(
 ) -> Array:
     """D[i] = −log(Σ_j w[j]·exp(−λ·cost_fn(x[i], y[j])))/λ, without storing the n × m costs.
 
-    It equals `softmin` of the full matrix. A pair that is masked or costs +inf reaches no
-    gradient, even if its points hold NaN or `cost_fn` has no derivative there.
+    It equals `softmin` of the full matrix. A pair that is masked or costs +inf reaches no gradient,
+    even if its points hold NaN or `cost_fn` has no derivative there. Arguments not listed below are
+    those of `softmin`.
 
     Args:
       cost_fn: Maps one point of `x` and one of `y` to a scalar. Derivatives reach whatever it
@@ -53,10 +54,7 @@ def pairwise_softmin(
       y: The m candidates, likewise.
       inv_temp: λ ≥ 0. A scalar, or one for each instance.
       weights: The prior w. It is 1-D over `y`, or broadcasts to (n, m).
-      log_weights: As in `softmin`.
       where: A Boolean mask that broadcasts to (n, m), or a function ``where(x[i], y[j])``.
-      maximize: As in `softmin`.
-      normalize: As in `softmin`.
 
     Returns:
       One value for each point of `x`, in the type of the costs.

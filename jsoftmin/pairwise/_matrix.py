@@ -129,9 +129,7 @@ class Matrix:
             block = self._block(x, y, weights, where, cost, where_fn, differentiable)
             if values is not None:
                 return kernel(block, *per_instance, values)
-            return jax.tree.map(
-                lambda result: result.reshape(result.shape[0]), kernel(block, *per_instance)
-            )
+            return jax.tree.map(lambda x: x.reshape(x.shape[0]), kernel(block, *per_instance))
 
         def on_shard(size: int, all_rows: Any, shared: Any) -> Any:
             (rows, chosen), (y, *functions) = all_rows, shared
@@ -223,11 +221,8 @@ def check_matrix(
     given = zip(jax.tree.leaves(x), jax.tree.leaves(y), strict=False)
     x, y = _check_points("x", x), _check_points("y", y)
     for a, b in given:  # A single point has gaps only to those of the other set.
-        if (
-            type(a) is type(b) is np.ndarray
-            and a.shape[1:] == b.shape[1:]
-            and {a.dtype.kind, b.dtype.kind} <= set("iuf")
-        ):
+        are_numbers = type(a) is type(b) is np.ndarray and {a.dtype.kind, b.dtype.kind} <= {*"iuf"}
+        if are_numbers and a.shape[1:] == b.shape[1:]:
             both = np.concatenate([a, b])
             checks.refuse_narrowing("x with y", both, jax.dtypes.canonicalize_dtype(both.dtype))
     where_fn, where = (where, None) if callable(where) else (None, where)

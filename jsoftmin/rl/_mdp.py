@@ -83,9 +83,8 @@ def make_mdp(
     if isinstance(exact, np.ndarray) and not checks.is_traced(given.where):
         # Rounding matters only near each state's best cost, and not among its penalties.
         signed = (-1.0 if maximize else 1.0) * exact.astype(np.float64)
-        best = np.sort(np.where(True if given.where is None else given.where, signed, np.inf))[
-            :, :2
-        ]
+        signed = signed if given.where is None else np.where(given.where, signed, np.inf)
+        best = np.sort(signed)[:, :2]
         checks.refuse_narrowing("costs", best[abs(best) / 2 <= abs(best[:, :1])], costs.dtype)
     transitions = checks.as_floats("transitions", transitions)
     successors = _check_shapes(costs.shape, transitions.shape, next_states)
@@ -114,12 +113,8 @@ def from_gymnasium(
 ) -> MDP:
     """A sparse, maximising `MDP` from the table ``env.unwrapped.P`` of a toy-text environment.
 
-    Args:
-      table: ``table[state][action]`` lists (probability, next state, reward, terminated).
-      discount: As in `make_mdp`.
-      weights: As in `make_mdp`.
-      log_weights: As in `make_mdp`.
-      where: As in `make_mdp`.
+    ``table[state][action]`` lists (probability, next state, reward, terminated). The other
+    arguments are those of `make_mdp`.
 
     Examples:
       >>> from jsoftmin import rl
