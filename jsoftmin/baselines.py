@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsoftmin._backend.mesh import by_label
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._calibrate.certified_tol import certify
@@ -259,7 +260,7 @@ def _grid_conformal(given: Arguments, tol: Array, rule: Rule, grid: Array) -> Ar
     rank = rule.level.rank(sample.size, sample.counted.size)
 
     def meets(x: Array) -> Array:
-        errors = _errors(candidates, x if groups is None else x[groups])
+        errors = _errors(candidates, x if groups is None else by_label(x, groups))
         within = (errors <= candidates.per_instance(tol))[..., 0].astype(jnp.int32)
         return jnp.where(rank > sample.size, x >= worst, sample.total(sample.align(within)) >= rank)
 

@@ -76,6 +76,14 @@ def gathered(x: Array) -> Array:
     return x.ravel()
 
 
+def by_label(table: Array, labels: Array) -> Array:
+    """``table[..., labels]``, on the devices that hold the labels; NaN for one out of range."""
+    sharding = jax.typeof(labels).sharding
+    spec = jax.P(*[None] * (table.ndim - 1), *sharding.spec)
+    placed = sharding.update(spec=spec) if any(spec) else None
+    return table.at[..., labels].get(mode="fill", wrap_negative_indices=False, out_sharding=placed)
+
+
 def positions(shape: tuple[int, ...], axis_name: AxisName = None) -> Array:
     """Each entry's flat index in the pool. It needs no reshape, so shards stay where they are."""
     index = jnp.zeros(shape, jnp.int32)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jsoftmin._backend.elementary import divide
-from jsoftmin._backend.mesh import AxisName
+from jsoftmin._backend.mesh import AxisName, by_label
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import is_positive_and_finite, with_rank
 from jsoftmin._base.checks import Axis, Values
@@ -55,8 +55,7 @@ class ScaledCalibration(NamedTuple):
             if not self.factor.ndim:
                 raise ValueError("groups was given, but this calibration had none. Drop it.")
             labels = check_labels(groups, self.factor.shape[-1])
-            by_group = jnp.asarray(self.factor).at[..., labels]
-            result = self._replace(factor=by_group.get(mode="fill", wrap_negative_indices=False))
+            result = self._replace(factor=by_label(jnp.asarray(self.factor), labels))
         try:
             np.broadcast_shapes(array.shape, result.factor.shape)
         except ValueError:

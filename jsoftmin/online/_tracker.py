@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jsoftmin._backend.elementary import divide, exp, log
-from jsoftmin._backend.mesh import AxisName, axis_names
+from jsoftmin._backend.mesh import AxisName, axis_names, by_label
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import choose, is_positive_and_finite, with_rank
 from jsoftmin._base.checks import Axis, Values
@@ -279,7 +279,9 @@ def _update(
     alpha, rate = jnp.asarray(rule.alpha, dtype), jnp.asarray(rule.step_size, dtype)
     thresholds = scores.values.astype(dtype)
     worst = scores.worst_across(pool.axis_name).astype(dtype)
-    used = state.inv_temp[() if pool.groups is None else with_rank(pool.groups, thresholds.ndim)]
+    used = state.inv_temp
+    if pool.groups is not None:
+        used = by_label(used, with_rank(pool.groups, thresholds.ndim))
     if above:
         covers = (used <= thresholds) & (thresholds > 0)  # A threshold of 0 is met by no λ.
     else:

@@ -56,6 +56,25 @@ def test_sharded_instances(f, axis_type, rng):
     assert all(kind == "all-reduce" and size < 32 for kind, size in traffic(compiled))
 
 
+def test_sharded_labels_find_the_temperature_of_their_group(rng):
+    tracker, grid = jsm.online.tracker(0.1, num_groups=2), np.arange(30.0)
+    scaled = jsm.ScaledCalibration(
+        np.float32([[2, 3], [4, 5]]), np.float32(99), 1, 1, np.False_, np.False_
+    )
+
+    def by_group(costs, groups):
+        return (
+            tracker.update(costs, tracker.init(5, [1.0, 15.0]), groups=groups)[0],
+            scaled.inv_temp(1.0, groups),
+            jsm.baselines.global_fixed(costs, 0.1, groups=groups, num_groups=2, grid=grid),
+        )
+
+    mesh, arrays = two_devices(), (rng.random((40, 5), np.float32), np.arange(40, dtype="i") % 2)
+    expected = jax.jit(by_group)(*arrays)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(by_group)(*(put(mesh, x, "x") for x in arrays)), expected)
+
+
 @pytest.mark.slow_except("AxisType.Explicit")
 @every_mesh
 def test_a_sharded_candidate_axis(axis_type, rng):
