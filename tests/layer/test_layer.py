@@ -317,7 +317,7 @@ def test_gradients_through_the_temperature_are_exact(options, rows, float64):
         ({"temperature": "learned", "gradient": "smooth"}, ValueError, "gradient must be one of"),
         ({"output": "logits"}, ValueError, "output must be one of"),
         ({"window": 8}, ValueError, "window must be at least 9"),
-        ({"axis": (0, 1)}, TypeError, "axis must be a static integer"),
+        ({"axis": (0, 1.0)}, TypeError, "axis must be a static integer"),
     ],
 )
 def test_bad_settings(options, error, message):
