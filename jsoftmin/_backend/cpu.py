@@ -150,14 +150,14 @@ def on_cpu(kernel: Callable[..., T], rows: Any, work: Work, axis: int = -1) -> T
 
 def _stragglers_apart(kernel: Callable[..., Any], rows: Any) -> Any:
     """Stops the loop when few rows are left, then runs those again, gathered into batches."""
-    *batch, length = shape_of(rows)
+    *batch, _ = shape_of(rows)
     rows = flatten_rows(rows)
     results = _in_tiles(
         lambda layout, *tile: kernel(dataclasses.replace(layout, leaves_stragglers=True), *tile),
         rows,
         transpose=True,
     )
-    size = batch_rows(min(len(results) // 128, _FEW_ELEMENTS), length)
+    size = batch_rows(min(len(results) // 128, _FEW_ELEMENTS))
     results = finish_stragglers(lambda picked: on_cpu(kernel, picked, Work()), rows, results, size)
     return results.reshape(*batch, 1)
 

@@ -38,10 +38,9 @@ def flatten_rows(rows: T, axis: int = -1) -> T:
     return jax.tree.map(flatten, rows)
 
 
-def batch_rows(wanted: int, length: int) -> int:
-    """About `wanted` rows, as a number that makes one tile."""
-    size = max(2, min(wanted, TILE_ELEMENTS // length))
-    return size - size % BLOCK_ROWS if size > BLOCK_ROWS else size
+def batch_rows(wanted: int) -> int:
+    """About `wanted` rows, as a number that needs no partial block."""
+    return wanted - wanted % BLOCK_ROWS if wanted > BLOCK_ROWS else max(2, wanted)
 
 
 def take_rows(rows: T, indices: Array) -> T:

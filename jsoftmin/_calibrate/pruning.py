@@ -6,6 +6,7 @@ above. A larger one is always safer.
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -91,8 +92,8 @@ def _solve_few(
 ) -> tuple[Array, Selection]:
     """Guesses the answer from a pilot sample, bounds every root, and solves the near ones."""
     (candidates, tol), (level, worst) = rows, shared
-    size, length = candidates.costs.shape
-    batch = batch_rows(size // _BATCH_SHARE, length)
+    size = len(candidates.costs)
+    batch = batch_rows(max(size // _BATCH_SHARE, math.isqrt(size)))
     # A loop that gathered from the widened costs would have them all stored.
     stored = candidates.costs.astype(
         tol.dtype if candidates.stored_as is None else candidates.stored_as
