@@ -263,9 +263,7 @@ def _members(
     groups: Values, names: Sequence[str] | None, counted: np.ndarray
 ) -> Iterator[tuple[Any, np.ndarray]]:
     """The name of each group that occurs, and the mask of its instances."""
-    labels = np.asarray(checks.as_real("groups", groups))
-    if labels.dtype.kind not in "biu":
-        raise TypeError(f"groups must hold integer labels, got {labels.dtype}.")
+    labels = np.asarray(checks.as_integers("groups", groups, "Name them with `names`.", "biu"))
     checks.check_broadcasts("groups", labels.shape, counted.shape, "the batch shape")
     labels = np.broadcast_to(labels, counted.shape)
     if names is not None:

@@ -123,9 +123,8 @@ def threshold(
     """
     options = weights, log_weights, where, maximize, normalize
     given, ids, outline = _check(costs, segment_ids, num_segments, options)
-    return _threshold(
-        given, ids, check_goal(outline, tol, rtol, criterion, normalize), num_segments
-    )
+    goal = check_goal(outline, tol, rtol, criterion, normalize)
+    return _threshold(given, ids, goal, num_segments)
 
 
 def _check(
@@ -134,9 +133,8 @@ def _check(
     """The arguments, the ids, and the outline of a dense batch with the same instances."""
     given = check_arguments(costs, 0, *options, keep_level=True)
     count = checks.static_integer("num_segments", num_segments, 1)
-    ids, (size, *features) = checks.as_real("segment_ids", segment_ids), given.costs.shape
-    if ids.dtype.kind not in "iu":
-        raise TypeError(f"segment_ids must be integers, got {ids.dtype}.")
+    ids = checks.as_integers("segment_ids", segment_ids, "Number the segments from 0.")
+    size, *features = given.costs.shape
     if ids.shape != (size,):
         raise ValueError(
             f"segment_ids has shape {ids.shape}, and costs {given.costs.shape}. Give one id for "
@@ -164,9 +162,8 @@ class _Ragged(Candidates):
         # With no entries, `dense` holds one that stands in for none.
         ids = ids.astype(jnp.int32) if ids.size else jnp.full(1, -1, jnp.int32)
         is_member = (ids >= 0) & (ids < count)
-        ids, where = jnp.where(is_member, ids, count), with_rank(is_member, dense.costs.ndim)
-        where = where if dense.where is None else where & dense.where
-        dense = dataclasses.replace(dense, where=where)
+        ids = jnp.where(is_member, ids, count)
+        dense = dense.only(with_rank(is_member, dense.costs.ndim))
         dense = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), dense)
         if anchors:
             ids = jnp.concatenate([ids, jnp.arange(count, dtype=jnp.int32)])

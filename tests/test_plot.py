@@ -154,7 +154,7 @@ def test_a_nan_is_not_dropped_in_silence(ax, name):
         (lambda: plot.error_curve(COSTS, [1]), "one instance"),
         (lambda: plot.threshold_distribution(COSTS + np.inf, TOL), "no instance"),
         (lambda: plot.threshold_against_gap(COSTS, TOL, groups=[0, 1]), "groups has shape"),
-        (lambda: plot.threshold_against_gap(COSTS, TOL, groups=GROUPS / 2), "integer labels"),
+        (lambda: plot.threshold_against_gap(COSTS, TOL, groups=GROUPS / 2), "must hold integers"),
         (lambda: plot.threshold_against_gap(COSTS, TOL, groups=GROUPS, names="ab"), "2 names"),
         (lambda: plot.coverage_by_group(COSTS, {}, TOL, groups=GROUPS), "empty mapping"),
         (lambda: plot.coverage_by_group(COSTS, 1, TOL, 90, groups=GROUPS), "alpha must"),

@@ -120,7 +120,7 @@ def test_no_entries_half_precision_and_ids_beyond_int32():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"segment_ids": [0.0, 1.0]}, TypeError, "must be integers"),
+        ({"segment_ids": [0.0, 1.0]}, TypeError, "segment_ids must hold integers"),
         ({"segment_ids": [0]}, ValueError, "one id for each entry"),
         ({"num_segments": None}, TypeError, "static integer"),
         ({"inv_temp": [1, 2]}, ValueError, r"batch shape, \(3,\)"),

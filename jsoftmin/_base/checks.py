@@ -54,6 +54,14 @@ def as_real(name: str, value: Values) -> Any:
     return array
 
 
+def as_integers(name: str, value: Values, advice: str, kinds: str = "iu") -> Any:
+    """`as_real`, for counts, labels and indices. `kinds` are those of NumPy's types."""
+    array = as_real(name, value)
+    if array.dtype.kind not in kinds:
+        raise TypeError(f"{name} must hold integers, got {array.dtype}. {advice}")
+    return array
+
+
 def as_floats(name: str, value: Values) -> Array:
     """`value` as a floating-point JAX array. Integers take JAX's default float type."""
     array = as_real(name, value)

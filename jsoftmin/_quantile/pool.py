@@ -107,9 +107,7 @@ def check_pool(
 
 def check_labels(groups: Values, num_groups: int) -> Array:
     """Checks the instances' group labels."""
-    labels = checks.as_real("groups", groups)
-    if labels.dtype.kind not in "biu":
-        raise TypeError(f"groups must hold integers, got {labels.dtype}. Number the groups from 0.")
+    labels = checks.as_integers("groups", groups, "Number the groups from 0.", "biu")
     rule = f"from 0 to num_groups - 1 = {num_groups - 1}"
     checks.require_if_concrete("groups", labels, lambda x: (x >= 0) & (x < num_groups), rule)
     return labels.astype(np.int32)

@@ -97,9 +97,7 @@ def conformal_rank(n: Any, alpha: Any, *, confidence: Any = None) -> int | Array
       123
     """
     if not isinstance(n, int):
-        n = checks.as_real("n", n)
-        if n.dtype.kind not in "iu":
-            raise TypeError(f"n must be an integer count of scores, got {n.dtype}: {n}.")
+        n = checks.as_integers("n", n, "It is a count of scores.")
     level = check_level(alpha, confidence)
     if checks.is_traced(n):
         return _rank(n.astype(jnp.int32), level, MAX_INSTANCES)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.scipy.special import logit
 
 from jsoftmin._backend.elementary import exp, log, log1p
-from jsoftmin._base.arrays import is_positive_and_finite
+from jsoftmin._base.arrays import choose, is_positive_and_finite
 from jsoftmin._calibrate.mean import mean_value, solve_mean
 from jsoftmin._criteria.entropy import ENTROPY
 from jsoftmin._quantile.pool import Pool, Sample
@@ -76,7 +76,7 @@ def anneal(settings: Settings, state: State, excess: Array, typical: Array) -> S
     )
     # With no spread λ changes no weight, so the schedule waits for some.
     accepted = (n > 0) & is_positive_and_finite(found)
-    return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), moved, state)
+    return choose(accepted, moved, state)
 
 
 def _at_share(excess: Array, share: Array, guess: Array) -> tuple[Array, Array]:

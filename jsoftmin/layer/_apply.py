@@ -46,15 +46,14 @@ def apply(
 ) -> tuple[Array, State]:
     """The soft-min, or the Gibbs weights or their logarithms, at the layer's temperature.
 
+    The prior and the mask are those of `softmin`.
+
     Args:
       settings: From `configure`.
       state: From `init`, or from the last call.
       costs: The costs. Each slice along the settings' `axis` is one instance.
       training: If true, the batch updates the temperature before it is used, and any certification
         ends. Empty and invalid instances are left out of the update. If false, the state is frozen.
-      weights: As in `softmin`.
-      log_weights: As in `softmin`.
-      where: As in `softmin`.
       log_inv_temp: The parameter of a learned temperature, which starts at `init_log_inv_temp`.
 
     Returns:

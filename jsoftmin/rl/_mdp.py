@@ -154,9 +154,7 @@ def _check_shapes(
                 f"{(*shape, shape[0])}. For the sparse form, pass next_states too."
             )
         return None
-    successors = checks.as_real("next_states", next_states)
-    if successors.dtype.kind not in "iu":
-        raise TypeError(f"next_states must hold integers, got {successors.dtype}. Convert it.")
+    successors = checks.as_integers("next_states", next_states, "Convert it.")
     if successors.shape != transitions or transitions[:-1] != shape or 0 in transitions:
         raise ValueError(
             f"transitions and next_states have shapes {transitions} and {successors.shape}. "

@@ -44,7 +44,7 @@ X = np.ones((4, 3), np.float32)
         (lambda: jsm.calibrate(X, 1, [0.1, 2]), ValueError, "alpha must lie.*got 2"),
         (lambda: jsm.coverage(X, 1, -1), ValueError, "tol must be positive"),
         (lambda: jsm.conformal_rank(-1, 0.1), ValueError, "n must be at least 0, got -1"),
-        (lambda: jsm.conformal_rank(2.5, 0.1), TypeError, "n must be an integer"),
+        (lambda: jsm.conformal_rank(2.5, 0.1), TypeError, "n must hold integers"),
         (lambda: jax.jit(lambda x: jsm.softmin(x, -1))(X), ValueError, "inv_temp must be"),
     ],
 )
