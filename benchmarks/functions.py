@@ -4,6 +4,7 @@ The plain forms have no masks, limits or safe side. Both are jitted.
 """
 
 import math
+from statistics import geometric_mean
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from benchmarks import inputs, peers, timing
 from benchmarks.inputs import ALPHA, INV_TEMP, TOL, Case
 from jsoftmin import baselines, bounds, experts, geometry, online, rl
 
-CASES = [Case("mixed", 613, 11), Case("mixed", 41_017, 83)]
+CASES = {"small": (613, 11), "cached": (6007, 43), "large": (41_017, 83)}
 GRID = np.linspace(1, 120, 50, dtype=np.float32)
 LOW = 0.03  # An ε below the tolerance.
 
@@ -68,6 +69,11 @@ def mean_root(x, extra=0):
 
 def curve(x):
     return jax.lax.map(lambda t: conformal(error(x, t)), GRID)
+
+
+def objective(x, q):
+    q = q / q.sum(-1, keepdims=True)
+    return (q * x + jax.scipy.special.xlogy(q, q * x.shape[-1]) / INV_TEMP).sum(-1)
 
 
 def hedge(x):
@@ -157,7 +163,7 @@ PAIRS = {
     ),
     "geometry.variational_objective": (
         lambda x: geometry.variational_objective(x, INV_TEMP, gibbs(x)),
-        lambda x: (gibbs(x) * x).sum(-1) + (math.log(x.shape[-1]) - entropy(x)) / INV_TEMP,
+        lambda x: objective(x, gibbs(x)),
     ),
     "bounds.near_optimal": (
         at(bounds.near_optimal, INV_TEMP, LOW),
@@ -188,16 +194,28 @@ PAIRS = {
 }
 
 
+SUMMARIES = {"geometry and bounds": ("geometry.", "bounds."), "experts": ("experts",)}
+
+
 def measure():
-    data = [jax.device_put(inputs.make(case)) for case in CASES]
-    for name, pair in PAIRS.items():
-        row = {"function": name}
-        for label, costs in zip(("small", "large"), data, strict=True):
-            ours, plain = (timing.compile_timed(f, costs) for f in pair)
-            for a, b in zip(*map(jax.tree.leaves, (ours[0](), plain[0]())), strict=True):
-                a, b = np.float64(a), np.float64(b)
-                assert np.median(np.abs(a - b)) <= 0.02 * np.median(np.abs(b)), name
-            seconds = timing.race({"ours": ours[0], "plain": plain[0]}, rounds=3)
-            row[f"{label} ms"] = 1e3 * seconds["ours"]
-            row[f"{label} vs plain"] = seconds["plain"] / seconds["ours"]
-        yield row | {"compile s": ours[1]}
+    data = {size: jax.device_put(inputs.make(Case("mixed", *x))) for size, x in CASES.items()}
+    rows = [compare(name, data) for name in PAIRS]
+    yield from rows
+    for topic, prefixes in SUMMARIES.items():
+        chosen = [row for row in rows if row["function"].startswith(prefixes)]
+        for label, summary in (("geometric mean", geometric_mean), ("worst", min)):
+            ratios = {key: summary(x[key] for x in chosen) for key in rows[0] if " vs " in key}
+            yield {"function": f"**{topic}, {label}**", **ratios}
+
+
+def compare(name, data):
+    row = {"function": name}
+    for size, costs in data.items():
+        ours, plain = (timing.compile_timed(f, costs) for f in PAIRS[name])
+        for a, b in zip(*map(jax.tree.leaves, (ours[0](), plain[0]())), strict=True):
+            a, b = np.float64(a), np.float64(b)
+            assert np.median(np.abs(a - b)) <= 0.02 * np.median(np.abs(b)), name
+        seconds = timing.race({"ours": ours[0], "plain": plain[0]}, rounds=3)
+        row[f"{size} ms"] = 1e3 * seconds["ours"]
+        row[f"{size} vs plain"] = seconds["plain"] / seconds["ours"]
+    return row | {"compile s": ours[1]}

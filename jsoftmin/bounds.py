@@ -11,7 +11,7 @@ by a relative 4e-6 (7e-15 in float64), so they also bracket `relaxation_error` a
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +22,15 @@ from jsoftmin._base.checks import Values
 from jsoftmin._base.export import exportable
 from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria import _lower_limit
+from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Candidates
 from jsoftmin._softmin.gibbs import relax
 from jsoftmin._softmin.landscape import (
     Landscape,
     Options,
+    WholeLandscape,
     check_epsilon,
     check_options,
-    describe,
     survey,
 )
 from jsoftmin._softmin.prior import LogWeights
@@ -50,6 +51,9 @@ __all__ = [
 ]
 
 _UP, _DOWN = 1, -1
+# The level to which each set of candidates is moved, and its mass. E rises with every excess, so
+# raising them gives an upper bound and lowering them a lower one.
+_Lumps = list[tuple[Any, Array]]
 
 
 @exportable
@@ -68,7 +72,7 @@ def worst_case(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> A
       >>> print(f"{bounds.worst_case([0.0, 1.0, 2.0], 2.0):.4f}")
       0.5493
     """
-    return describe(_outward(_worst_case, _UP), costs, options, inv_temp)
+    return _at_inv_temp(_worst_case, _UP, costs, options, inv_temp)
 
 
 def near_optimal(
@@ -83,7 +87,7 @@ def near_optimal(
       >>> print(f"{bounds.near_optimal([0.0, 0.05, 2.0], 2.0, 0.1):.4f}")
       0.3027
     """
-    return describe(_outward(_near_optimal, _UP), costs, options, inv_temp, epsilon)
+    return _at_inv_temp(_near_optimal, _UP, costs, options, inv_temp, epsilon)
 
 
 def near_optimal_lower(
@@ -96,7 +100,7 @@ def near_optimal_lower(
       >>> print(f"{bounds.near_optimal_lower([0.0, 0.05, 2.0], 2.0, 1.0):.4f}")
       0.1700
     """
-    return describe(_outward(_near_optimal_lower, _DOWN), costs, options, inv_temp, epsilon)
+    return _at_inv_temp(_near_optimal_lower, _DOWN, costs, options, inv_temp, epsilon)
 
 
 def best_near_optimal(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -107,7 +111,7 @@ def best_near_optimal(costs: Values, inv_temp: Values, **options: Unpack[Options
       >>> print(f"{bounds.best_near_optimal([0.0, 0.05, 2.0], 2.0):.4f}")
       0.2527
     """
-    return describe(_outward(_best_near_optimal, _UP), costs, options, inv_temp)
+    return _at_inv_temp(_best_near_optimal, _UP, costs, options, inv_temp)
 
 
 def best_epsilon(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -118,7 +122,7 @@ def best_epsilon(costs: Values, inv_temp: Values, **options: Unpack[Options]) ->
       >>> print(bounds.best_epsilon([0.0, 0.05, 2.0], 2.0))
       0.05
     """
-    return describe(_outward(_best_epsilon, 0), costs, options, inv_temp)
+    return _at_inv_temp(_best_epsilon, 0, costs, options, inv_temp)
 
 
 def top_two_gap(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Interval:
@@ -133,8 +137,8 @@ def top_two_gap(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> 
       >>> print(f"{lower:.4f} {upper:.4f}")
       0.4295 0.4858
     """
-    lower = describe(_outward(_gap_lower, _DOWN), costs, options, inv_temp)
-    return Interval(lower, describe(_outward(_gap_upper, _UP), costs, options, inv_temp))
+    lower = _at_inv_temp(_gap_lower, _DOWN, costs, options, inv_temp)
+    return Interval(lower, _at_inv_temp(_gap_upper, _UP, costs, options, inv_temp))
 
 
 def cost_range(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -147,7 +151,7 @@ def cost_range(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> A
       >>> print(f"{bounds.cost_range([0.0, 1.0, 2.0], 0.0):.4f}")
       1.3333
     """
-    return describe(_outward(_cost_range, _UP), costs, options, inv_temp)
+    return _at_inv_temp(_cost_range, _UP, costs, options, inv_temp)
 
 
 def asymptote(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -160,7 +164,7 @@ def asymptote(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Ar
       >>> print(f"{bounds.asymptote([0.0, 0.0, 1.0, 2.0], 2.0):.4f}")
       0.3466
     """
-    return near_optimal(costs, inv_temp, 0, **options)
+    return _at_inv_temp(_near_optimal, _UP, costs, options, inv_temp)
 
 
 def asymptote_remainder(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -171,7 +175,7 @@ def asymptote_remainder(costs: Values, inv_temp: Values, **options: Unpack[Optio
       >>> print(f"{bounds.asymptote_remainder([0.0, 0.0, 1.0, 2.0], 2.0):.4f}")
       0.0677
     """
-    return describe(_outward(_asymptote_remainder, _UP), costs, options, inv_temp)
+    return _at_inv_temp(_asymptote_remainder, _UP, costs, options, inv_temp)
 
 
 def worst_case_inv_temp(costs: Values, tol: Values, **options: Unpack[Options]) -> Array:
@@ -186,7 +190,7 @@ def worst_case_inv_temp(costs: Values, tol: Values, **options: Unpack[Options]) 
       6.932
     """
     given = check_options(costs, options)
-    return survey(_worst_case_inv_temp, given, jnp.inf, given.check_tol(tol))
+    return _bound(_worst_case_inv_temp, 0, given, given.check_tol(tol), None)
 
 
 def near_optimal_inv_temp(
@@ -203,113 +207,120 @@ def near_optimal_inv_temp(
     """
     given = check_options(costs, options)
     limits = given.check_tol(tol), check_epsilon(given, epsilon)
-    return survey(_near_optimal_inv_temp, given, jnp.inf, *limits)
+    return _bound(_near_optimal_inv_temp, 0, given, *limits)
 
 
-@functools.cache  # `survey` compiles once for each function object.
-def _outward(formula: Callable[..., Array], side: int) -> Callable[..., Array]:
-    """The formula of a bound, rounded to one side."""
+def _at_inv_temp(
+    formula: Callable[..., Any],
+    side: int,
+    costs: Values,
+    options: Options,
+    inv_temp: Values,
+    *epsilon: Values,
+) -> Array:
+    given = check_options(costs, options)
+    width = check_epsilon(given, *epsilon) if epsilon else None
+    return _bound(formula, side, given, given.check_inv_temp(inv_temp), width)
 
-    def rounded(landscape: Landscape, *epsilon: Array) -> Array:
-        value = formula(landscape, *epsilon) * (1 + side * noise(landscape.tile.dtype))
-        return _finish(landscape, value, *(x >= 0 for x in epsilon))
 
-    return rounded
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _bound(
+    formula: Callable[..., Any], side: int, given: Arguments, x: Array, epsilon: Array | None
+) -> Array:
+    """A formula of the landscape and of λ or τ, rounded to one side. It may give `_Lumps`."""
 
+    def zero_if_empty(landscape: Landscape, x: Array) -> Any:
+        is_empty, zero = landscape.tile.is_empty(), jnp.zeros_like(x)
+        return jax.tree.map(lambda y: jnp.where(is_empty, zero, y), formula(landscape, x))
 
-def _finish(landscape: Landscape, value: Array, valid: Array | bool = True) -> Array:
-    return jnp.where(valid, jnp.where(landscape.tile.is_empty(), 0, value), jnp.nan)
+    candidates = given.candidates()
+    x = candidates.per_instance(x)
+    if formula in (_best_epsilon, _best_near_optimal):  # A kernel cannot sort.
+        landscape = WholeLandscape(candidates)
+        value = landscape.or_nan(zero_if_empty(landscape, x))
+    else:
+        value = survey(zero_if_empty, candidates, x, epsilon=epsilon)
+    if isinstance(value, list):
+        levels, masses = (
+            jnp.moveaxis(jnp.stack(y)[..., 0], 0, -1) for y in zip(*value, strict=True)
+        )
+        prior = LogWeights(masses) if isinstance(given.weights, LogWeights) else masses
+        value = relax(Candidates(levels, prior, None, False, -levels.ndim), x).error
+    is_valid = x > 0 if formula in (_worst_case_inv_temp, _near_optimal_inv_temp) else x >= 0
+    return (value * jnp.where(is_valid, jnp.ones_like(x) + side * noise(x.dtype), jnp.nan))[..., 0]
 
 
 def _worst_case_inv_temp(landscape: Landscape, tol: Array) -> Array:
-    return _finish(landscape, _lower_limit.worst_case_inv_temp(landscape.tile, tol), tol > 0)
+    return _lower_limit.worst_case_inv_temp(landscape.tile, tol)
 
 
-def _near_optimal_inv_temp(landscape: Landscape, tol: Array, epsilon: Array) -> Array:
-    room = jnp.where(tol == jnp.inf, tol, tighten(tol) - epsilon)
-    nats = landscape.tile.log_inverse_share(landscape.within(epsilon))
-    value = jnp.where(room > 0, divide(nats, jnp.where(room > 0, room, 1)), jnp.inf)
-    return _finish(landscape, value, (tol > 0) & (epsilon >= 0))
+def _near_optimal_inv_temp(landscape: Landscape, tol: Array) -> Array:
+    room = jnp.where(tol == jnp.inf, tol, tighten(tol) - landscape.epsilon)
+    return jnp.where(room > 0, divide(landscape.near_nats(), jnp.where(room > 0, room, 1)), jnp.inf)
 
 
-def _lumped_error(landscape: Landscape, *lumps: tuple[Array | float, Array]) -> Array:
-    """The error once each set of candidates is moved to one level.
-
-    E rises with every excess, so raising them gives an upper bound and lowering them a lower one.
-    """
-    tile = landscape.tile
-    masses = [(tile.log_mass_of if tile.in_logs else landscape.mass)(chosen) for _, chosen in lumps]
-    levels = [level + jnp.zeros_like(masses[0]) for level, _ in lumps]
-    prior = jnp.concatenate(masses, -1)
-    lumped = Candidates(
-        jnp.concatenate(levels, -1), LogWeights(prior) if tile.in_logs else prior, None, False
-    )
-    return relax(lumped, landscape.inv_temp).error
+def _worst_case(landscape: Landscape, inv_temp: Array) -> Array:
+    return over_inv_temp(landscape.tile.log_inverse_least_weight(), inv_temp)
 
 
-def _worst_case(landscape: Landscape) -> Array:
-    return over_inv_temp(landscape.tile.log_inverse_least_weight(), landscape.inv_temp)
+def _near_optimal(landscape: Landscape, inv_temp: Array) -> Array:
+    value = over_inv_temp(landscape.near_nats(), inv_temp)
+    return value if landscape.epsilon is None else landscape.epsilon + value
 
 
-def _near_optimal(landscape: Landscape, epsilon: Array) -> Array:
-    nats = landscape.tile.log_inverse_share(landscape.within(epsilon))
-    return epsilon + over_inv_temp(nats, landscape.inv_temp)
-
-
-def _near_optimal_lower(landscape: Landscape, epsilon: Array) -> Array:
-    near = landscape.within(epsilon)
-    return _lumped_error(landscape, (0, near), (epsilon, ~near))
-
-
-def _best_epsilon(landscape: Landscape) -> Array:
+def _best_epsilon(landscape: Landscape, inv_temp: Array) -> Array:
     """The bound rises with ε between two excess costs, so only those need trying."""
     tile = landscape.tile
     excess, mass, inv_temp = lax.stop_gradient(
-        (landscape.excess, tile.log_mass if tile.in_logs else tile.mass, landscape.inv_temp)
+        (landscape.excess, tile.log_mass if tile.in_logs else tile.mass, inv_temp)
     )
-    last = excess.ndim - 1
+    # Floats that are not negative have the order of their bits, which sort faster.
+    last, bits = excess.ndim - 1, excess.view(f"int{8 * excess.itemsize}")
     if mass is None:  # XLA would take seconds to fold a cumulative sum of ones.
-        levels = lax.sort(excess, is_stable=False)
+        bits = lax.sort(bits, is_stable=False)
         within = lax.broadcasted_iota(excess.dtype, excess.shape, last) + 1
         nats = log1p(ratio(tile.total - within, within))
     else:
-        levels, mass = lax.sort((excess, mass + jnp.zeros_like(excess)), is_stable=False)
+        bits, mass = lax.sort((bits, mass + jnp.zeros_like(excess)), is_stable=False)
         cumulate, none = (lax.cumlogsumexp, -jnp.inf) if tile.in_logs else (lax.cumsum, 0)
         following = jnp.concatenate([mass[..., 1:], jnp.full_like(mass[..., :1], none)], last)
         within, beyond = cumulate(mass, last), cumulate(following, last, reverse=True)
         nats = jax.nn.softplus(beyond - within) if tile.in_logs else log1p(ratio(beyond, within))
-    bound, layout = levels + over_inv_temp(nats, inv_temp), tile.layout
+    levels, layout = bits.view(excess.dtype), tile.layout
+    bound = levels + over_inv_temp(nats, inv_temp)
     return landscape.excess_at(layout.min(jnp.where(bound == layout.min(bound), levels, jnp.inf)))
 
 
-def _best_near_optimal(landscape: Landscape) -> Array:
-    return _near_optimal(landscape, _best_epsilon(landscape))
+def _best_near_optimal(landscape: Landscape, inv_temp: Array) -> Array:
+    landscape.epsilon = _best_epsilon(landscape, inv_temp)
+    return _near_optimal(landscape, inv_temp)
 
 
-def _gap_lower(landscape: Landscape) -> Array:
-    best = landscape.within(0)
-    return _lumped_error(landscape, (0, best), (landscape.next_level, ~best))
+def _near_optimal_lower(landscape: Landscape, _: Array) -> _Lumps:
+    return [(0, landscape.near), (landscape.epsilon, landscape.far)]
 
 
-def _gap_upper(landscape: Landscape) -> Array:
-    best = landscape.within(0)
-    gap, near = landscape.next_level, landscape.within(landscape.next_level)
-    return _lumped_error(landscape, (0, best), (gap, near & ~best), (jnp.inf, ~near))
+def _gap_lower(landscape: Landscape, _: Array) -> _Lumps:
+    return [(0, landscape.near), (landscape.next_level, landscape.far)]
 
 
-def _cost_range(landscape: Landscape) -> Array:
-    best = landscape.within(0)
-    return _lumped_error(landscape, (0, best), (landscape.last_level, ~best))
+def _gap_upper(landscape: Landscape, _: Array) -> _Lumps:
+    rest = landscape.beyond(landscape.next_level)
+    second = landscape.next_level, landscape.mass(landscape.beyond(None) - rest)
+    return [(0, landscape.near), second, (jnp.inf, landscape.mass(rest))]
 
 
-def _asymptote_remainder(landscape: Landscape) -> Array:
-    best = landscape.within(0)
+def _cost_range(landscape: Landscape, _: Array) -> _Lumps:
+    return [(0, landscape.near), (landscape.last_level(), landscape.far)]
+
+
+def _asymptote_remainder(landscape: Landscape, inv_temp: Array) -> Array:
     gap = landscape.next_level
-    exponent, tile = -landscape.rate * jnp.where(gap == jnp.inf, 0, gap), landscape.tile
-    if tile.in_logs:  # The odds alone may overflow.
-        exponent += tile.log_mass_of(~best) - tile.log_mass_of(best)
-        fits = exponent < math.log(jnp.finfo(tile.dtype).max)
+    exponent = -jnp.where(inv_temp == jnp.inf, 0, inv_temp) * jnp.where(gap == jnp.inf, 0, gap)
+    if landscape.tile.in_logs:  # The odds alone may overflow.
+        exponent += landscape.far - landscape.near
+        fits = exponent < math.log(jnp.finfo(gap.dtype).max)
         nats = jnp.where(fits, exp(jnp.where(fits, exponent, 0)), jnp.inf)
     else:
-        nats = ratio(landscape.mass(~best), landscape.mass(best)) * exp(exponent)
-    return over_inv_temp(jnp.where(gap == jnp.inf, 0, nats), landscape.inv_temp)
+        nats = ratio(landscape.far, landscape.near) * exp(exponent)
+    return over_inv_temp(jnp.where(gap == jnp.inf, 0, nats), inv_temp)

@@ -14,14 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsoftmin._backend.elementary import divide, log, log1p, over_inv_temp, ratio
+from jsoftmin._backend.elementary import divide, log, over_inv_temp
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Values
 from jsoftmin._softmin import statistics
 from jsoftmin._softmin.arguments import Arguments
 from jsoftmin._softmin.candidates import Tile
-from jsoftmin._softmin.landscape import Landscape, Options, check_options, describe, survey
+from jsoftmin._softmin.landscape import (
+    Landscape,
+    Options,
+    WholeLandscape,
+    check_epsilon,
+    check_options,
+    survey,
+)
 from jsoftmin._softmin.prior import Prior
+from jsoftmin._softmin.statistics import Statistic
 
 __all__ = [
     "cost_variance",
@@ -64,7 +72,7 @@ def top_two_gap(costs: Values, **options: Unpack[Options]) -> Array:
       >>> print(geometry.top_two_gap([[4.0, 1.0, 1.5], [2.0, 2.0, 7.0]]))
       [0.5 0. ]
     """
-    return describe(_top_two_gap, costs, options, np.inf)
+    return _of_landscape(_top_two_gap, check_options(costs, options), None)
 
 
 def near_optimal_count(costs: Values, epsilon: Values, **options: Unpack[Options]) -> Array:
@@ -78,7 +86,8 @@ def near_optimal_count(costs: Values, epsilon: Values, **options: Unpack[Options
       >>> print(geometry.near_optimal_count([1.0, 1.25, 3.0], 0.5))
       2.0
     """
-    return describe(_near_optimal_count, costs, options, np.inf, epsilon)
+    given = check_options(costs, options)
+    return _of_landscape(Landscape.near_count, given, check_epsilon(given, epsilon))
 
 
 def near_optimal_mass(costs: Values, epsilon: Values, **options: Unpack[Options]) -> Array:
@@ -89,7 +98,8 @@ def near_optimal_mass(costs: Values, epsilon: Values, **options: Unpack[Options]
       >>> print(geometry.near_optimal_mass([1.0, 1.25, 3.0], 0.5, weights=[1, 2, 5]))
       0.375
     """
-    return describe(_near_optimal_mass, costs, options, np.inf, epsilon)
+    given = check_options(costs, options)
+    return _of_landscape(Landscape.near_share, given, check_epsilon(given, epsilon))
 
 
 def multiplicity(costs: Values, **options: Unpack[Options]) -> Array:
@@ -100,7 +110,7 @@ def multiplicity(costs: Values, **options: Unpack[Options]) -> Array:
       >>> print(geometry.multiplicity([2.0, 2.0, 7.0]))
       2.0
     """
-    return near_optimal_count(costs, 0, **options)
+    return _of_landscape(Landscape.near_count, check_options(costs, options), None)
 
 
 def spread(costs: Values, **options: Unpack[Options]) -> Array:
@@ -122,7 +132,7 @@ def mean_excess(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> 
       >>> print(f"{geometry.mean_excess([1e6, 1e6 + 1], 20.0):.4e}")
       2.0612e-09
     """
-    return describe(_of_gibbs(statistics.regret), costs, options, inv_temp)
+    return _describe(statistics.regret, costs, inv_temp, options)
 
 
 def mean_cost(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -134,7 +144,8 @@ def mean_cost(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Ar
       1.2689
     """
     given = check_options(costs, options, keep_level=True)
-    return survey(_mean_cost, given, given.check_inv_temp(inv_temp)).astype(given.costs.dtype)
+    value = _of_gibbs(statistics.mean_cost, given, given.check_inv_temp(inv_temp))
+    return value.astype(given.costs.dtype)
 
 
 def cost_variance(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -145,7 +156,7 @@ def cost_variance(costs: Values, inv_temp: Values, **options: Unpack[Options]) -
       >>> print(geometry.cost_variance([1e6, 1e6 + 1], 0.0))
       0.25
     """
-    return describe(_cost_variance, costs, options, inv_temp)
+    return _describe(statistics.variance, costs, inv_temp, options)
 
 
 def entropy(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -158,7 +169,7 @@ def entropy(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Arra
       >>> print(f"{geometry.entropy([0.0, 0.0, float('inf')], 1.0):.4f}")
       0.6931
     """
-    return describe(_of_gibbs(statistics.entropy), costs, options, inv_temp)
+    return _describe(statistics.entropy, costs, inv_temp, options)
 
 
 def kl_to_prior(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -171,7 +182,7 @@ def kl_to_prior(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> 
       >>> print(f"{geometry.kl_to_prior([0.0, 1.0], 1e-6):.4e}")
       1.2500e-13
     """
-    return describe(_of_gibbs(statistics.divergence), costs, options, inv_temp)
+    return _describe(statistics.divergence, costs, inv_temp, options)
 
 
 def effective_sample_size(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -185,7 +196,7 @@ def effective_sample_size(costs: Values, inv_temp: Values, **options: Unpack[Opt
       >>> print(geometry.effective_sample_size([0.0, 0.0, 1.0], float("inf")))
       2.0
     """
-    return describe(_effective_sample_size, costs, options, inv_temp)
+    return _describe(statistics.sample_size, costs, inv_temp, options)
 
 
 def relative_effective_sample_size(
@@ -200,7 +211,7 @@ def relative_effective_sample_size(
       >>> print(geometry.relative_effective_sample_size([0, 1], float("inf"), weights=[1, 3]))
       0.25
     """
-    return describe(_of_gibbs(statistics.relative_sample_size), costs, options, inv_temp)
+    return _describe(statistics.relative_sample_size, costs, inv_temp, options)
 
 
 def log_odds(
@@ -261,9 +272,25 @@ def _check_index(given: Arguments, name: str, index: int) -> int:
     return index % length
 
 
+def _describe(statistic: Statistic, costs: Values, inv_temp: Values, options: Options) -> Array:
+    given = check_options(costs, options)
+    return _of_gibbs(statistic, given, given.check_inv_temp(inv_temp))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _of_gibbs(statistic: Statistic, given: Arguments, inv_temp: Array) -> Array:
+    candidates = given.candidates()
+    return statistic(candidates, candidates.per_instance(inv_temp))[..., 0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _of_landscape(formula: Callable[..., Array], given: Arguments, epsilon: Array | None) -> Array:
+    return survey(formula, given.candidates(), epsilon=epsilon)[..., 0]
+
+
 @jax.jit
 def _excess_costs(given: Arguments) -> Array:
-    landscape = Landscape(given.candidates(), jnp.asarray(jnp.inf))
+    landscape = WholeLandscape(given.candidates())
     return given.restore_axis(landscape.or_nan(landscape.excess))
 
 
@@ -272,44 +299,14 @@ def _spread(given: Arguments) -> Array:
     return statistics.spread(given.candidates())[..., 0]
 
 
-def _near_optimal_count(landscape: Landscape, epsilon: Array) -> Array:
-    return jnp.where(epsilon >= 0, landscape.count(landscape.within(epsilon)), jnp.nan)
-
-
-def _near_optimal_mass(landscape: Landscape, epsilon: Array) -> Array:
-    return jnp.where(epsilon >= 0, landscape.mass(landscape.within(epsilon)), jnp.nan)
-
-
 def _top_two_gap(landscape: Landscape) -> Array:
-    return jnp.where(landscape.count(landscape.excess == 0) > 1, 0, landscape.next_level)
-
-
-@functools.cache  # `survey` compiles once for each function object.
-def _of_gibbs(statistic: Callable[..., Array]) -> Callable[[Landscape], Array]:
-    return lambda landscape: statistic(landscape.gibbs)
-
-
-def _mean_cost(landscape: Landscape) -> Array:
-    best = landscape.tile.best
-    return best + landscape.gibbs.expect(landscape.candidates.costs - best)
-
-
-def _cost_variance(landscape: Landscape) -> Array:
-    gibbs = landscape.gibbs
-    centred = gibbs.excess - statistics.regret(gibbs)
-    # The weight goes first: the square of a far cost may overflow on its own.
-    return landscape.tile.layout.sum(gibbs.result.weights * centred * centred)
-
-
-def _effective_sample_size(landscape: Landscape) -> Array:
-    squares = landscape.gibbs.expect(landscape.gibbs.result.weights)
-    return jnp.where(squares == 0, 0, ratio(jnp.ones_like(squares), squares))
+    return jnp.where(landscape.near_count() > 1, 0, landscape.next_level)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array:
     candidates = given.candidates()
-    landscape = Landscape(candidates, candidates.per_instance(inv_temp))
+    landscape, inv_temp = WholeLandscape(candidates), candidates.per_instance(inv_temp)
     live = landscape.excess < jnp.inf
 
     def both(x: Array) -> tuple[Array, ...]:
@@ -321,38 +318,39 @@ def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array
     else:
         odds = log(divide(*both(jnp.where(live, _normalized_prior(landscape.tile), 1))))
     live_j, live_k = both(live)
-    odds += landscape.rate * (cost_k - cost_j)
+    odds += jnp.where(inv_temp == jnp.inf, 0, inv_temp) * (cost_k - cost_j)
     certain = jnp.where(cost_j < cost_k, jnp.inf, -jnp.inf)
-    odds = jnp.where((landscape.inv_temp == jnp.inf) & (cost_j != cost_k), certain, odds)
+    odds = jnp.where((inv_temp == jnp.inf) & (cost_j != cost_k), certain, odds)
     odds = jnp.where(live_j & live_k, odds, jnp.where(live_j, jnp.inf, -jnp.inf))
-    return landscape.or_nan(jnp.where(live_j | live_k, odds, jnp.nan))[..., 0]
+    return landscape.or_nan(jnp.where((live_j | live_k) & (inv_temp >= 0), odds, jnp.nan))[..., 0]
 
 
 @jax.jit
 def _variational_objective(given: Arguments, inv_temp: Array, distribution: Prior) -> Array:
-    other = dataclasses.replace(given, weights=distribution).prior()
-    return survey(_objective, given, inv_temp, over_candidates=(other,)).astype(given.costs.dtype)
+    candidates, other = given.candidates(), dataclasses.replace(given, weights=distribution).prior()
+    rest = candidates.per_instance(inv_temp), other
+    value = survey(_objective, candidates, *rest, epsilon=None, has_temporaries=True)
+    return value[..., 0].astype(given.costs.dtype)
 
 
-def _objective(landscape: Landscape, distribution: Prior) -> Array:
-    candidates, row_sum = landscape.candidates, landscape.tile.layout.sum
-    other = Tile(dataclasses.replace(candidates, weights=distribution))
-    q, w = _normalized_prior(other), _normalized_prior(landscape.tile)
-    log_w = landscape.tile.log_mass - log(landscape.tile.total)
-    live = landscape.excess < jnp.inf
+def _objective(landscape: Landscape, inv_temp: Array, distribution: Prior) -> Array:
+    tile, live = landscape.tile, landscape.excess < jnp.inf
+    candidates, row_sum = tile.candidates, tile.layout.sum
+    other = Tile(dataclasses.replace(candidates, weights=distribution), tile.layout)
+    q, w = _normalized_prior(other), _normalized_prior(tile)
+    log_w = tile.log_mass - log(tile.total)
     divergence = row_sum(_divergence_terms(jnp.where(live, q, 0), w, log_w))
     # At λ = 0 only the prior is finite, and it must not be refused for its rounding.
-    is_prior = (landscape.inv_temp == 0) & (divergence < (8 * np.finfo(w.dtype).eps) ** 2)
-    penalty = over_inv_temp(jnp.where(is_prior, 0, divergence), landscape.inv_temp)
-    mean = row_sum(q * jnp.where(live, candidates.costs, 0))
-    forbidden = other.if_present(~live, False).any(-1, keepdims=True) | landscape.tile.is_empty()
-    value = jnp.where(
-        forbidden,
-        candidates.signed(jnp.full_like(mean, jnp.inf)),
-        mean + candidates.signed(penalty),
+    is_prior = (inv_temp == 0) & (divergence < (8 * np.finfo(w.dtype).eps) ** 2)
+    penalty = over_inv_temp(jnp.where(is_prior, 0, divergence), inv_temp)
+    worst = candidates.signed(jnp.inf)
+    terms = jnp.where(
+        other.if_present(~live, False), worst, q * jnp.where(live, candidates.costs, 0)
     )
-    valid = (row_sum(q) > 0) | landscape.tile.is_empty()
-    return jnp.where(valid, value, jnp.nan)
+    mean = row_sum(terms)
+    value = jnp.where(tile.is_empty() | (mean == worst), worst, mean + candidates.signed(penalty))
+    is_valid = (row_sum(other.weighted(jnp.ones((), q.dtype))) > 0) | tile.is_empty()
+    return jnp.where(is_valid & (inv_temp >= 0), value, jnp.nan)
 
 
 def _normalized_prior(tile: Tile) -> Array:
@@ -361,7 +359,8 @@ def _normalized_prior(tile: Tile) -> Array:
 
 def _divergence_terms(q: Array, w: Array, log_w: Array) -> Array:
     """q·log(q/w) − q + w. These sum to the KL, and none is negative, so the sum cannot cancel."""
-    safe_q, safe_w = jnp.where(q > 0, q, 1), jnp.where(q > 0, w, 1)
-    close = jnp.abs(safe_q - safe_w) < safe_w / 2
-    near = log1p(divide(jnp.where(close, safe_q - safe_w, 0), jnp.where(close, safe_w, 1)))
-    return q * jnp.where(close, near, log(safe_q) - jnp.where(q > 0, log_w, 0)) - (q - w)
+    close = jnp.abs(q - w) < w / 2
+    # Where q is close to w, both parts use the same rounded q/w, whose error then cancels.
+    r = divide(jnp.where(q > 0, q, 1), jnp.where(close, w, 1))
+    log_ratio = log(r) - jnp.where(close | (q == 0), 0, log_w)
+    return q * log_ratio - jnp.where(close, w * (r - 1), q - w)

@@ -35,3 +35,13 @@ def isolated(rng, size, length, dtype=np.float32):
     costs = rng.uniform(1, 3, (size, length))
     costs[np.arange(size), rng.integers(length, size=size)] = 0
     return costs.astype(dtype)
+
+
+def with_special_rows(rng, length):
+    """Distinct valid rows, and a batch of their copies that ends in an empty and two bad rows."""
+    valid = np.concatenate([rows(rng, length, np.float32), rng.random((4, length), np.float32)])
+    valid[-4, 1:] = valid[-3, :2] = np.inf
+    valid[-2, :3], valid[-1, :3] = -1, [0, 1e-30, 0.5]
+    batch = np.tile(valid, (100, 1))
+    batch[-3], batch[-2, 2], batch[-1, 2] = np.inf, np.nan, -np.inf
+    return valid, batch

@@ -82,6 +82,17 @@ def test_each_formula_is_accurate_and_brackets_the_error(rng, dtype):
                 assert all(exact(got[name][i]) >= error for name in UPPER)
 
 
+@pytest.mark.optimized
+def test_a_batch_large_enough_for_the_vector_library(rng):
+    rows, costs = geometries.with_special_rows(rng, 70)
+    for inv_temp in np.float32([1e-6, 7, 1e3]):
+        got = jax.device_get(jitted(costs, inv_temp, 0.5))
+        for i, row in enumerate(rows):
+            for name, value in expected(row, inv_temp, 0.5).items():
+                assert_allclose(got[name][i], value, 2e-5, 1e-30, err_msg=f"{name} {inv_temp}")
+                assert_array_equal(got[name][-3:], [0, NAN, NAN], err_msg=name)
+
+
 # Coarse steps make ties common.
 cost = st.integers(-8, 8).map(float) | st.integers(-640, 640).map(lambda x: x / 64) | st.just(INF)
 costs = arrays(np.float32, (N, N), elements=cost, fill=st.nothing())

@@ -98,6 +98,21 @@ def test_accuracy_on_long_rows(rng):
         assert_allclose(getattr(geometry, name)(costs, inv_temps), [x[name] for x in wanted], 3e-5)
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("length", [N, 70])
+def test_a_batch_large_enough_for_the_vector_library(rng, length):
+    rows, costs = geometries.with_special_rows(rng, length)
+    for inv_temp in np.float32([0, 1e-6, 7, 1e3, INF]):
+        got = jax.device_get(jitted(costs, inv_temp))
+        for i, row in enumerate(rows):
+            for name, value in expected(row, inv_temp).items():
+                floor = 3e-5 * np.abs(row.min()) if name == "mean_cost" else 1e-30
+                assert_allclose(got[name][i], value, 3e-5, floor, err_msg=f"{name} {inv_temp}")
+        for name, values in got.items():
+            empty = INF if name in ("mean_cost", "top_two_gap") else 0
+            assert_array_equal(values[-3:], [empty, NAN, NAN], err_msg=name)
+
+
 def test_zero_probability(run):
     assert_allclose(run(geometry.entropy, [0, 0, INF], 1.0), 0.693147, 2e-6)
     assert_allclose(run(geometry.kl_to_prior, [0, 0, INF], 1.0), 0.405465, 2e-6)

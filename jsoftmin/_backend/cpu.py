@@ -60,6 +60,17 @@ class CpuLayout(Layout):
             x = _end_fusion(lax.reduce_window(x, 0.0, lax.add, window, window, padding))
         return _end_fusion(super().sum(x))
 
+    def inner_sum(self, x: Array) -> Array:
+        return self.sum(x) if x.shape[-1] > _LONG_ROW else super().sum(x)
+
+    # Comparisons do not fuse into a sum. Any positive float times the largest is above 1.
+    def step(self, x: Array) -> Array:
+        return jnp.minimum(jnp.maximum(x, 0) * jnp.finfo(x.dtype).max, 1)
+
+    def least_positive(self, x: Array) -> Array:
+        tiny = float(jnp.finfo(x.dtype).tiny)
+        return self.min(jnp.maximum(x, tiny / (x * (1 / tiny))))
+
     def dot(self, finite: Array, x: Array) -> Array:
         # Given a bare product, XLA's CPU library accumulates naively and loses two digits.
         return self.sum(finite * x + finite * 0)

@@ -60,6 +60,18 @@ class Layout:
         """Row sum."""
         return jnp.sum(x, self.axis, keepdims=True)
 
+    def inner_sum(self, x: Array) -> Array:
+        """A row sum that serves only the terms of a later one."""
+        return self.sum(x)
+
+    def step(self, x: Array) -> Array:
+        """1 where x > 0, and else 0. A NaN may give anything."""
+        return (x > 0).astype(x.dtype)
+
+    def least_positive(self, x: Array) -> Array:
+        """The row minimum without the zeros of x ≥ 0; +inf if nothing is left."""
+        return self.min(jnp.where(x > 0, x, jnp.inf))
+
     def dot(self, finite: Array, x: Array) -> Array:
         """Row sum of a product."""
         return self.sum(finite * x)

@@ -15,10 +15,9 @@ from jsoftmin._backend.barriers import as_unknown
 from jsoftmin._backend.cpu import on_cpu
 from jsoftmin._backend.layout import Layout, Work
 from jsoftmin._backend.mesh import Axes
-from jsoftmin._backend.platform import cpu_or_accelerator, is_local, per_platform
+from jsoftmin._backend.platform import cpu_or_accelerator, is_local
 from jsoftmin._backend.shards import can_gather_rows, count_shards, each_shard
-from jsoftmin._backend.tiling import flatten_rows, in_slices, shape_of, tile_step
-from jsoftmin._base.autodiff import evaluated_by
+from jsoftmin._backend.tiling import shape_of
 
 T = TypeVar("T")
 
@@ -77,23 +76,6 @@ def _map(kernel: Callable[..., T], rows: Any, work: Work, axis: int) -> T:
         return result, jax.tree.map(lambda _: True, result)
 
     return mapped(*rows)
-
-
-def map_differentiable(function: Callable[..., Array], *rows: Any) -> Array:
-    """``function(*rows)``, one value a row, with its own derivatives. A CPU takes it in tiles."""
-    function, shape = jax.jit(function), shape_of(rows)
-
-    def in_tiles(*rows: Any) -> Array:
-        flat = flatten_rows(rows)
-        step = tile_step(shape_of(flat), 0)
-        return per_platform(
-            rows,
-            cpu=lambda: in_slices(lambda x: function(*x), flat, 0, step).reshape(shape[:-1]),
-            default=lambda: function(*rows),
-        )
-
-    is_large = is_local(rows) and math.prod(shape) > tiling.TILE_ELEMENTS
-    return evaluated_by(in_tiles, function, *rows) if is_large else function(*rows)
 
 
 def skip_rows_if_faster(

@@ -1,6 +1,5 @@
 """The entropy −Σ p·log p of the Gibbs weights, in nats."""
 
-import functools
 import math
 
 import jax.numpy as jnp
@@ -11,7 +10,6 @@ from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria._upper_limit import tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
-from jsoftmin._softmin.gibbs import in_tiles
 from jsoftmin._softmin.statistics import entropy
 
 
@@ -59,7 +57,7 @@ def _search(tile: Tile, tol: Array) -> Search:
 
 
 ENTROPY = Criterion(
-    functools.partial(in_tiles, entropy),
+    entropy,
     _search,
     worst_value=lambda nats, inv_temp: jnp.zeros_like(nats),
     limits_above=True,

@@ -1,7 +1,5 @@
 """The relative effective sample size 1/Σ(p²/w)."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,7 +8,6 @@ from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria._upper_limit import log_prior_search, straightened, tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
-from jsoftmin._softmin.gibbs import in_tiles
 from jsoftmin._softmin.statistics import relative_sample_size
 
 
@@ -57,7 +54,7 @@ def _search_in_logs(tile: Tile, tol: Array) -> Search:
 
 
 ESS = Criterion(
-    functools.partial(in_tiles, relative_sample_size),
+    relative_sample_size,
     _search,
     worst_value=lambda nats, inv_temp: exp(-nats),
     limits_above=True,

@@ -10,7 +10,7 @@ from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria._upper_limit import log_prior_search, straightened, tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
-from jsoftmin._softmin.gibbs import SERIES_RADIUS, Gibbs, psi
+from jsoftmin._softmin.gibbs import SERIES_RADIUS, psi
 from jsoftmin._softmin.statistics import divergence
 from jsoftmin._softmin.tilt import Tilt
 
@@ -64,7 +64,7 @@ def _divergence_in_logs(tile: Tile, inv_temp: Array) -> Array:
 
 
 KL = Criterion(
-    lambda candidates, inv_temp: divergence(Gibbs(candidates, inv_temp)),
+    divergence,
     _search,
     worst_value=lambda nats, inv_temp: nats,
     limits_above=True,

@@ -1,6 +1,5 @@
 """The regret G = Σ p·δ: the expected excess cost of the Gibbs policy."""
 
-import functools
 import math
 
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ from jsoftmin._criteria._lower_limit import (
 )
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
-from jsoftmin._softmin.gibbs import in_tiles
 from jsoftmin._softmin.statistics import regret
 from jsoftmin._softmin.tilt import Tilt
 
@@ -69,4 +67,4 @@ def _log_quotient(x: Array, y: Array) -> Array:
     return jnp.where(quotient < jnp.inf, log(quotient), log(x) - log(y))
 
 
-REGRET = Criterion(functools.partial(in_tiles, regret), _search, worst_error, is_cost_error=True)
+REGRET = Criterion(regret, _search, worst_error, is_cost_error=True)

@@ -1,6 +1,5 @@
-"""The excess costs of each instance with their derivatives, for `geometry` and `bounds`."""
+"""The excess costs of each instance, for `geometry` and `bounds`."""
 
-import functools
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypedDict
@@ -10,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin._backend.barriers import as_unknown
-from jsoftmin._backend.schedule import map_differentiable
+from jsoftmin._backend.elementary import divide, log1p, ratio
+from jsoftmin._base.autodiff import evaluated_by
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
-from jsoftmin._softmin.gibbs import Gibbs, finite_candidates, finite_excess, tie_shares
+from jsoftmin._softmin.gibbs import finite_candidates, finite_excess, tie_shares
 
 
 class Options(TypedDict, total=False):
@@ -37,103 +37,130 @@ def check_options(costs: Values, options: Options, keep_level: bool = False) -> 
     return check_arguments(costs, **(_DEFAULTS | options), keep_level=keep_level)
 
 
+def check_epsilon(given: Arguments, epsilon: Values) -> Array:
+    """Checks the width of the near-optimal set for these costs."""
+    return given.check_per_instance("epsilon", epsilon, 0, "at least 0")
+
+
 class Landscape:
-    """The excess costs of each instance, with derivatives. Row values keep the reduced axis.
+    """The excess costs in a kernel, split at `epsilon`. Row values keep the reduced axis.
+
+    A set of candidates is an array of 1 and 0. One of infinite cost is never near.
 
     Attributes:
-      finite: The unmasked candidates of finite cost, zero weights included.
-      level: The excess cost of the `finite` candidates, and 0 elsewhere.
-      excess: The excess cost of the present candidates, and +inf elsewhere.
+      excess: That of the present candidates, and +inf elsewhere.
+      gap: The same, but a weight of 0 need not make it +inf.
     """
 
-    def __init__(self, candidates: Candidates, inv_temp: Array) -> None:
-        self.candidates, self.inv_temp = candidates, inv_temp
-        fixed = Tile(as_unknown(lax.stop_gradient(self.candidates)))
-        invalid = fixed.is_invalid(fixed.sum(fixed.excess)) | ~(self.inv_temp >= 0)
-        self.tile = Tile(self.candidates, best=jnp.where(invalid, jnp.nan, fixed.best))
-        self.finite = finite_candidates(self.tile)
-        self.level = finite_excess(self.candidates, self.tile.best)
-        self.excess = self.tile.if_present(jnp.where(self.finite, self.level, jnp.inf), jnp.inf)
+    def __init__(self, tile: Tile, epsilon: Array | None) -> None:
+        self.tile, self.epsilon = tile.with_absent_as_infinite(), epsilon
+        self._rows, self.excess, self.gap = self.tile, self.tile.gap, self.tile.gap
+        any_nan = tile.layout.sum(jnp.abs(self.tile.candidates.costs)) + tile.total
+        self.is_invalid = self.tile.is_invalid(any_nan)
+        if epsilon is not None:
+            self.is_invalid |= ~(epsilon >= 0)
 
-    @cached_property
-    def gibbs(self) -> Gibbs:
-        """The Gibbs distribution at `inv_temp`."""
-        return Gibbs(self.candidates, self.inv_temp)
+    def excess_at(self, level: Array) -> Array:
+        """`level`, which is one of the excess costs."""
+        return level
 
-    @cached_property
-    def rate(self) -> Array:
-        """λ, but 0 at λ = inf, for a formula whose limit there is set apart."""
-        return jnp.where(self.inv_temp == jnp.inf, 0, self.inv_temp)
-
-    def count(self, chosen: Array) -> Array:
-        """The number of present candidates that are `chosen`."""
-        present = self.tile.if_present(chosen, False)
-        return jnp.sum(present, -1, jnp.int32, keepdims=True).astype(self.tile.dtype)
+    def beyond(self, level: Array | None) -> Array:
+        """The candidates whose excess is above `level`, or above 0."""
+        largest = jnp.finfo(self.tile.dtype).max
+        return self.tile.layout.step(
+            self.gap if level is None else self.gap - jnp.minimum(level, largest)
+        )
 
     def mass(self, chosen: Array) -> Array:
-        """The prior mass of the `chosen` candidates."""
-        return self.tile.mean(chosen.astype(self.tile.dtype))
+        """The prior mass of a set, or its logarithm if the prior is `in_logs`. Not normalised."""
+        return self.tile.log_mass_of(chosen > 0) if self.tile.in_logs else self.tile.sum(chosen)
 
-    def within(self, epsilon: Array | float) -> Array:
-        """The ε-near-optimal candidates. One of infinite cost never is."""
-        return self.finite & (self.level <= epsilon)
+    @cached_property
+    def far(self) -> Array:
+        """The `mass` beyond `epsilon`."""
+        return self.mass(self.beyond(self.epsilon))
+
+    @cached_property
+    def near(self) -> Array:
+        """The `mass` within `epsilon`. Counts are exact, so that they need no second sum."""
+        tile = self.tile
+        if tile.mass is None and isinstance(tile.length, int) and tile.length <= 2**24:
+            return tile.total - self.far
+        return self.mass(1 - self.beyond(self.epsilon))
+
+    def near_share(self) -> Array:
+        """M, the share of the prior within `epsilon`."""
+        if self.tile.in_logs:
+            return self.tile.mean(1 - self.beyond(self.epsilon))
+        return divide(self.near, self.tile.total)
+
+    def near_nats(self) -> Array:
+        """log(1/M)."""
+        if self.tile.in_logs:
+            return self.tile.log_inverse_share(self.beyond(self.epsilon) == 0)
+        return log1p(ratio(self.far, self.near))
+
+    def near_count(self) -> Array:
+        """The number of present candidates within `epsilon`."""
+        if self.tile.candidates.weights is None:
+            return self.near
+        return self.tile.layout.sum(self.tile.if_present(1 - self.beyond(self.epsilon), 0))
+
+    @cached_property
+    def next_level(self) -> Array:
+        """Δ, the smallest positive excess; +inf if there is none."""
+        rows = self._rows  # XLA would store an `excess` that two reductions shared.
+        excess = jnp.abs(rows.layout.difference(rows.candidates.costs, rows.best))
+        level = rows.layout.least_positive(excess)
+        return self.excess_at(jnp.where(rows.is_empty(), jnp.inf, level))
+
+    def last_level(self) -> Array:
+        """R, the largest excess."""
+        rows, signed = self._rows, self.tile.candidates.signed
+        worst = rows.layout.max(rows.if_present(signed(rows.candidates.costs), -jnp.inf))
+        return self.excess_at(rows.layout.difference(worst, signed(rows.best)))
+
+    def or_nan(self, x: Any) -> Any:
+        """`x`, with NaN in the value and the derivatives of each invalid instance."""
+        factor = jnp.where(self.is_invalid, jnp.nan, jnp.ones_like(self.tile.best))
+        return jax.tree.map(lambda x: x * factor, x)
+
+
+class WholeLandscape(Landscape):
+    """The `Landscape` of a whole batch, with derivatives."""
+
+    def __init__(self, candidates: Candidates, epsilon: Array | None = None) -> None:
+        fixed = Landscape(Tile(as_unknown(lax.stop_gradient(candidates))), epsilon)
+        self._rows, self.epsilon, self.is_invalid = fixed.tile, epsilon, fixed.is_invalid
+        self.tile = Tile(candidates, best=jnp.where(self.is_invalid, jnp.nan, fixed.tile.best))
+        self._finite_excess = finite_excess(candidates, self.tile.best)
+        self.gap = jnp.where(finite_candidates(self.tile), self._finite_excess, jnp.inf)
+        self.excess = self.tile.if_present(self.gap, jnp.inf)
 
     def excess_at(self, level: Array) -> Array:
         """`level`, with the derivative of the excess costs equal to it, shared as the prior is."""
         level = lax.stop_gradient(level)
         share, _ = tie_shares(self.tile, level)
-        moved = self.level - lax.stop_gradient(self.level)
+        moved = self._finite_excess - lax.stop_gradient(self._finite_excess)
         return level + self.tile.layout.sum(share * moved)
 
-    @cached_property
-    def next_level(self) -> Array:
-        """Δ, the smallest positive excess; +inf if there is none."""
-        excess = lax.stop_gradient(self.excess)
-        return self.excess_at(self.tile.layout.min(jnp.where(excess > 0, excess, jnp.inf)))
 
-    @cached_property
-    def last_level(self) -> Array:
-        """R, the largest excess."""
-        excess = self.tile.if_present(lax.stop_gradient(self.excess), 0)
-        return self.excess_at(self.tile.layout.max(excess))
-
-    def or_nan(self, x: Array) -> Array:
-        """`x`, with NaN in the value and the derivatives of each invalid instance."""
-        return x * jnp.where(jnp.isnan(self.tile.best), jnp.nan, jnp.ones_like(self.tile.best))
-
-
-@functools.partial(jax.jit, static_argnums=0)
 def survey(
-    formula: Callable[..., Array],
-    given: Arguments,
-    inv_temp: Array | float,
-    *per_instance: Array,
-    over_candidates: tuple[Any, ...] = (),
-) -> Array:
-    """``formula(landscape, *per_instance, *over_candidates)``, and NaN for an invalid instance."""
-    candidates = given.candidates()
-    values = (candidates.per_instance(jnp.asarray(x)) for x in (inv_temp, *per_instance))
+    formula: Callable[..., Any], candidates: Candidates, *rest: Any, epsilon: Any, **work: bool
+) -> Any:
+    """``formula(landscape, *rest)`` with its derivatives, and NaN for an invalid instance.
 
-    def of_rows(candidates: Candidates, inv_temp: Array, *rest: Array) -> Array:
-        landscape = Landscape(candidates, inv_temp)
-        return landscape.or_nan(formula(landscape, *rest))[..., 0]
+    The keywords describe the formula, and are the fields of `Work`.
+    """
 
-    return map_differentiable(of_rows, candidates, *values, *over_candidates)
+    def kernel(tile: Tile, epsilon: Array | None, *rest: Any) -> Any:
+        landscape = Landscape(tile, epsilon)
+        return landscape.or_nan(formula(landscape, *rest))
 
+    def whole(candidates: Candidates, epsilon: Array | None, *rest: Any) -> Any:
+        landscape = WholeLandscape(candidates, epsilon)
+        return landscape.or_nan(formula(landscape, *rest))
 
-def describe(
-    formula: Callable[..., Array],
-    costs: Values,
-    options: Options,
-    inv_temp: Values,
-    *epsilon: Values,
-) -> Array:
-    """`survey`, from a public function's own arguments."""
-    given = check_options(costs, options)
-    widths = [check_epsilon(given, x) for x in epsilon]
-    return survey(formula, given, given.check_inv_temp(inv_temp), *widths)
-
-
-def check_epsilon(given: Arguments, epsilon: Values) -> Array:
-    """Checks the width of the near-optimal set for these costs."""
-    return given.check_per_instance("epsilon", epsilon, 0, "at least 0")
+    work = {"has_temporaries": False} | work
+    epsilon = None if epsilon is None else candidates.per_instance(epsilon)
+    return evaluated_by(lambda c, *x: c.map(kernel, *x, **work), whole, candidates, epsilon, *rest)
