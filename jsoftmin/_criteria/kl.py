@@ -11,7 +11,7 @@ from jsoftmin._criteria._upper_limit import log_prior_search, straightened, tile
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
 from jsoftmin._softmin.gibbs import SERIES_RADIUS, psi
-from jsoftmin._softmin.statistics import divergence
+from jsoftmin._softmin.statistics import divergence, divergence_terms
 from jsoftmin._softmin.tilt import Tilt
 
 # Without its series, the divergence is good to about eps/√KL.
@@ -59,8 +59,7 @@ def _divergence_in_logs(tile: Tile, inv_temp: Array) -> Array:
     tilt = Tilt.of(tile, inv_temp)
     u = tilt.exponent - log(divide(tilt.partition, tile.total))
     p, w = divide(exp(tilt.log_terms), tilt.partition), divide(tile.mass, tile.total)
-    direct = jnp.where(p > 0, p * (u - 1), 0) + w
-    return tile.layout.sum(jnp.where(jnp.abs(u) < SERIES_RADIUS, w * u * u * psi(u), direct))
+    return tile.layout.sum(divergence_terms(u, p, w))
 
 
 KL = Criterion(

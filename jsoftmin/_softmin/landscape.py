@@ -52,7 +52,7 @@ class Landscape:
       gap: The same, but a weight of 0 need not make it +inf.
     """
 
-    def __init__(self, tile: Tile, epsilon: Array | None) -> None:
+    def __init__(self, tile: Tile, epsilon: Any) -> None:
         self.tile, self.epsilon = tile.with_absent_as_infinite(), epsilon
         self._rows, self.excess, self.gap = self.tile, self.tile.gap, self.tile.gap
         any_nan = tile.layout.sum(jnp.abs(self.tile.candidates.costs)) + tile.total

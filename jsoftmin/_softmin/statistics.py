@@ -17,8 +17,8 @@ from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p, ratio
 from jsoftmin._backend.layout import Layout
 from jsoftmin._base.autodiff import evaluated_by
 from jsoftmin._softmin.candidates import Candidates, Tile
-from jsoftmin._softmin.gibbs import Gibbs, in_tiles, relax
-from jsoftmin._softmin.partition import _exponent, _flushed
+from jsoftmin._softmin.gibbs import SERIES_RADIUS, Gibbs, in_tiles, psi, relax
+from jsoftmin._softmin.partition import _exponent, _flushed, relax_tile
 from jsoftmin._softmin.prior import LogWeights
 
 Statistic = Callable[[Candidates, Array], Array]
@@ -168,17 +168,34 @@ def _relative_sample_size_in_logs(gibbs: Gibbs) -> Array:
 def divergence(candidates: Candidates, inv_temp: Array) -> Array:
     """KL(p‖w) = −λ²·∂E/∂λ."""
 
-    def formula(c: Candidates, inv_temp: Array, layout: Layout | None = None) -> Array:
+    def scaled(c: Candidates, exponent: Array) -> Candidates:
         # The costs λδ have the same Gibbs weights at λ = 1, where no λ² can overflow or vanish.
-        gibbs = Gibbs(c, inv_temp, layout=layout)
-        scaled = dataclasses.replace(c, costs=-gibbs.exponent, maximize=False, stored_as=None)
-        slope = Gibbs(scaled, jnp.ones_like(inv_temp), layout=layout).error_by_inv_temp()
+        return dataclasses.replace(c, costs=-exponent, maximize=False, stored_as=None)
+
+    def from_slope(c: Candidates, inv_temp: Array, layout: Layout | None = None) -> Array:
+        rows = scaled(c, Gibbs(c, inv_temp, layout=layout).exponent)
+        slope = Gibbs(rows, jnp.ones_like(inv_temp), layout=layout).error_by_inv_temp()
         return jnp.abs(-slope)  # No −0, and unlike a select it keeps the curvature at λ = 0.
 
     def kernel(tile: Tile, inv_temp: Array) -> Array:
-        return formula(tile.candidates, inv_temp, tile.layout)
+        if tile.candidates.weights is not None:  # One weight may dominate, which takes more care.
+            return from_slope(tile.candidates, inv_temp, tile.layout)
+        tile = tile.with_absent_as_infinite()
+        exponent = _exponent(tile, _flushed(inv_temp))
+        rows = Tile(scaled(tile.candidates, exponent), tile.layout, jnp.zeros_like(tile.best))
+        u = exponent + relax_tile(rows, jnp.ones_like(inv_temp)).error
+        value = tile.mean(divergence_terms(u, exp(u), 1))
+        is_invalid = tile.is_invalid(tile.layout.sum(jnp.abs(tile.candidates.costs)))
+        value = jnp.where(tile.is_empty(), 0, value)
+        return jnp.where(is_invalid | ~(inv_temp >= 0), jnp.nan, value)
 
-    return evaluated_by(lambda c, x: c.map(kernel, x), formula, candidates, inv_temp)
+    return evaluated_by(lambda c, x: c.map(kernel, x), from_slope, candidates, inv_temp)
+
+
+def divergence_terms(u: Array, p: Array, w: Array | float) -> Array:
+    """p·u − p + w for u = log(p/w). These sum to the KL, and none is negative."""
+    direct = jnp.where(p == 0, 0, p * (u - 1)) + w
+    return jnp.where(jnp.abs(u) < SERIES_RADIUS, w * u * u * psi(u), direct)
 
 
 def spread(candidates: Candidates) -> Array:
