@@ -181,7 +181,7 @@ def no_matplotlib(monkeypatch):
     for name in [name for name in sys.modules if name.split(".")[0] == "matplotlib"]:
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, "jsoftmin.plot", raising=False)
-    monkeypatch.delattr("jsoftmin.plot", raising=False)
+    monkeypatch.delitem(vars(sys.modules["jsoftmin"]), "plot", raising=False)
 
 
 @pytest.fixture
