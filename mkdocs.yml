@@ -23,7 +23,6 @@ nav:
       - docs/online.md
       - docs/rl.md
       - docs/experts.md
-      - docs/command-line.md
   - Background:
       - docs/paper.md
       - docs/reproduction.md

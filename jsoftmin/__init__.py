@@ -27,7 +27,7 @@ from jsoftmin._threshold.threshold import threshold
 from jsoftmin.batches import calibrate_batches
 from jsoftmin.pairwise import pairwise_softmin
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Calibration",
