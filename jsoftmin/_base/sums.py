@@ -1,7 +1,8 @@
 """Running sums in twice the working precision. A sum's derivative rides on its `value`."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +23,17 @@ def total(start: Sum, terms: Array) -> Sum:
     return keep_rule(_total, start, terms)
 
 
-def prefixes(start: Sum, terms: Array) -> tuple[Sum, Sum]:
-    """The sum before each term along the first axis, and the sum after the last."""
-    return keep_rule(_prefixes, start, terms)
+def from_leader(sums: Sum, counts: Array, maximize: bool) -> tuple[Array, Array]:
+    """The best finite sum that `counts` on the last axis, or 0, and each sum less that constant."""
+    worst, best = (-jnp.inf, jnp.max) if maximize else (jnp.inf, jnp.min)
+    leader = best(jnp.where(counts, lax.stop_gradient(sums.value), worst), -1, keepdims=True)
+    leader = jnp.where(jnp.isfinite(leader), leader, 0)
+    return leader, (sums.value - leader) + sums.residual
+
+
+def prefixes(start: Sum, terms: Array, counts: Array, maximize: bool) -> tuple[Array, Sum]:
+    """The sums before each term on the first axis, `from_leader`, and the sum after the last."""
+    return keep_rule(functools.partial(_prefixes, maximize), start, terms, counts)
 
 
 @jax.custom_jvp
@@ -43,33 +52,38 @@ def _total_jvp(primals: tuple[Sum, Array], tangents: tuple[Sum, Array]) -> tuple
     return total(*primals), _exact(d_start.value + d_start.residual + d_terms.sum(0))
 
 
-@jax.custom_jvp
-def _prefixes(start: Sum, terms: Array) -> tuple[Sum, Sum]:
-    # Blocks side by side take 2√n sequential steps in place of n. XLA would inline a loop of
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _prefixes(maximize: bool, start: Sum, terms: Array, counts: Array) -> tuple[Array, Sum]:
+    # Blocks side by side take 3√n sequential steps in place of n. XLA would inline a loop of
     # one step, and recompute its terms.
     count, shape = len(terms), terms.shape[1:]
     length = max(2, math.isqrt(count))
-    blocks = math.ceil(count / length)
-    padded = jnp.pad(terms, [(0, blocks * length - count)] + [(0, 0)] * len(shape))
-    columns = padded.reshape(blocks, length, *shape).swapaxes(0, 1)
-    totals, within = lax.scan(
-        lambda so_far, column: (_add(so_far, _exact(column)), so_far),
-        _exact(jnp.zeros_like(columns[0])),
-        columns,
-    )
+    padded = jnp.pad(terms, [(0, -count % length)] + [(0, 0)] * len(shape))
+    blocks = padded.reshape(len(padded) // length, length, *shape)
+
+    def add_column(i: Array, so_far: Sum) -> Sum:
+        column = lax.dynamic_index_in_dim(blocks, i, 1, False, allow_negative_indices=False)
+        value, error = _two_sum(so_far.value, column)
+        return Sum(value, so_far.residual + error)
+
+    def record(i: Array, state: tuple[Array, Sum]) -> tuple[Array, Sum]:
+        before, so_far = state
+        _, behind = from_leader(so_far, counts[None], maximize)
+        before = lax.dynamic_update_index_in_dim(before, behind, i, 1, allow_negative_indices=False)
+        return before, add_column(i, so_far)
+
+    totals = lax.fori_loop(0, length, add_column, _exact(jnp.zeros_like(blocks[:, 0])))
     start = _add(start, _exact(jnp.zeros_like(terms).sum(0)))  # The carry takes the terms' type.
     end, offsets = lax.scan(lambda so_far, block: (_add(so_far, block), so_far), start, totals)
-    before = _add(Sum(offsets.value[None], offsets.residual[None]), within)
-    return Sum(*(x.swapaxes(0, 1).reshape(padded.shape)[:count] for x in before)), end
+    before, _ = lax.fori_loop(0, length, record, (jnp.zeros_like(blocks), offsets))
+    return before.reshape(padded.shape)[:count], end
 
 
 @_prefixes.defjvp
-def _prefixes_jvp(
-    primals: tuple[Sum, Array], tangents: tuple[Sum, Array]
-) -> tuple[tuple[Sum, Sum], tuple[Sum, Sum]]:
-    d_start, d_terms = tangents
+def _prefixes_jvp(maximize: bool, primals: Any, tangents: Any) -> tuple[Any, tuple[Array, Sum]]:
+    (start, terms, counts), (d_start, d_terms, _) = primals, tangents
     d_sums = jnp.cumsum(jnp.concatenate([(d_start.value + d_start.residual)[None], d_terms]), 0)
-    return prefixes(*primals), (_exact(d_sums[:-1]), _exact(d_sums[-1]))
+    return prefixes(start, terms, counts, maximize), (d_sums[:-1], _exact(d_sums[-1]))
 
 
 def _exact(x: Array) -> Sum:

@@ -19,7 +19,7 @@ from jsoftmin._base.margins import noise
 from jsoftmin._base.sums import Sum, prefixes, total
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.prior import Prior, has_weight
-from jsoftmin.experts._standing import Standing
+from jsoftmin.experts._standing import Standing, present
 
 
 @exportable
@@ -278,7 +278,7 @@ class PredictionRule(Rule):
 
 def standing_of(rule: Rule, given: Arguments, state: State) -> Standing:
     """The standing before the next round. Call it under jit."""
-    return Standing(given.candidates(), _expert_sum(given, state), rule.inv_temp)
+    return Standing.of(given.candidates(), _expert_sum(given, state), rule.inv_temp)
 
 
 def _expert_sum(given: Arguments, state: State) -> Sum:
@@ -296,8 +296,8 @@ class _Round:
 
     def __init__(self, rule: Rule, given: Arguments, now: Standing, inputs: Array) -> None:
         allowed, where = given.move_axis(rule._allows(inputs)), now.candidates.where
-        present = now.tile.if_present(jnp.ones_like(now.candidates.costs, bool), False)
-        self.is_invalid = (with_rank(present, allowed.ndim) & ~allowed).any(-1)
+        is_refused = with_rank(present(now.candidates), allowed.ndim) & ~allowed
+        self.is_invalid = is_refused.astype(now.tile.dtype).sum(-1) > 0  # Floats reduce faster.
         self.is_masked = False if where is None else with_rank(~where, allowed.ndim)
         self.counts = allowed if where is None else allowed & ~self.is_masked
         self.input_dtype, self.event_rank = inputs.dtype, rule._event_rank
@@ -329,14 +329,15 @@ def _play(
     # An expert of weight 0 may be out of range. It is then out for good, as after an infinite loss.
     terms = jnp.where(played.counts, losses, jnp.where(played.is_masked, 0, standing.worst))
     terms = jnp.where(invalid[..., None], jnp.nan, terms)
-    before, end = prefixes(start, terms) if many else (start, total(start, terms[None]))
     if lost is not None:
-        lost = jnp.where(played.counts, given.move_axis(lost), 0)
-        lost = with_rank(lost, end.value.ndim + 1).astype(terms.dtype)
-        end = total(end, lost)
-        before = Sum(before.value, before.residual + (lost.cumsum(0) - lost if many else 0))
+        lost = jnp.where(played.counts, given.move_axis(lost), 0).astype(terms.dtype)
     if many:
-        standing = Standing(given.candidates(), before, rule.inv_temp)
+        behind, end = prefixes(start, terms, present(first.candidates), rule.maximize)
+        behind = behind if lost is None else behind + (lost.cumsum(0) - lost)
+        standing = Standing(given.candidates(), rule.inv_temp, None, behind)
+    else:
+        end = total(start, terms[None])
+    end = end if lost is None else total(end, lost if many else lost[None])
 
     prediction = rule._predict(standing, played.inputs)
     loss = rule._own_loss(standing, losses, prediction, outcomes)
@@ -344,7 +345,7 @@ def _play(
     loss = jnp.where(invalid | standing.is_invalid(), jnp.nan, loss)
     own = total(Sum(state.learner_loss, state.learner_residual), loss if many else loss[None])
     if rule._pays_mix_loss:
-        own = _telescoped(own, state, first, Standing(given.candidates(), end, rule.inv_temp))
+        own = _telescoped(own, state, first, Standing.of(given.candidates(), end, rule.inv_temp))
     count = jnp.minimum(len(inputs) if many else 1, MAX_COUNT - state.num_rounds)
     history = History(
         given.restore_axis(standing.weights),

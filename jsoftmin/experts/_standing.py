@@ -3,45 +3,50 @@
 import dataclasses
 import math
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jsoftmin._backend.elementary import divide, log
 from jsoftmin._base.arrays import with_rank
-from jsoftmin._base.sums import Sum
+from jsoftmin._base.sums import Sum, from_leader
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import Gibbs, relax
+
+
+def present(experts: Candidates) -> Array:
+    """Which experts are unmasked and have weight."""
+    return Tile(experts).if_present(jnp.ones_like(experts.costs, bool), False)
 
 
 class Standing:
     """The experts before a round, or before each of many. They lie along the last axis.
 
     Attributes:
-      candidates: The cumulative losses with their prior, mask and sign.
+      candidates: The cumulative losses less the `leader`, with their prior, mask and sign.
+      leader: The best cumulative loss, as a constant; None for many rounds.
       inv_temp: λ, in the rank of the losses.
       worst: The infinite loss.
     """
 
-    def __init__(self, experts: Candidates, losses: Sum, inv_temp: Array) -> None:
-        experts = dataclasses.replace(experts, costs=losses.value)
-        self.candidates = jax.tree.map(lambda x: with_rank(x, losses.value.ndim), experts)
-        self.residual = losses.residual
-        self.tile = Tile(self.candidates)
+    def __init__(self, experts: Candidates, inv_temp: Array, leader: Any, behind: Array) -> None:
+        experts = dataclasses.replace(experts, costs=behind)
+        self.candidates = jax.tree.map(lambda x: with_rank(x, behind.ndim), experts)
+        self.leader, self.tile = leader, Tile(self.candidates)
         self.inv_temp = self.candidates.per_instance(inv_temp)
         self.worst = experts.signed(jnp.asarray(jnp.inf, self.tile.dtype))
 
-    @cached_property
-    def leader(self) -> Array:
-        """The best cumulative loss, as a constant; 0 if it is infinite."""
-        return lax.stop_gradient(jnp.where(jnp.isinf(self.tile.best), 0, self.tile.best))
+    @classmethod
+    def of(cls, experts: Candidates, losses: Sum, inv_temp: Array) -> "Standing":
+        """The standing that these cumulative losses give."""
+        return cls(experts, inv_temp, *from_leader(losses, present(experts), experts.maximize))
 
     @cached_property
     def gibbs(self) -> Gibbs:
-        """The Gibbs distribution of the losses, whose differences keep the residuals' digits."""
-        behind = (self.candidates.costs - self.leader) + self.residual
-        return Gibbs(dataclasses.replace(self.candidates, costs=behind), self.inv_temp)
+        """The Gibbs distribution of the losses."""
+        return Gibbs(self.candidates, self.inv_temp)
 
     @property
     def weights(self) -> Array:
@@ -82,9 +87,8 @@ class Standing:
 
     def is_empty(self) -> Array:
         """Whether no expert is left with a finite loss."""
-        return self.tile.is_empty()[..., 0]
+        return self.gibbs.tile.is_empty()[..., 0]
 
     def is_invalid(self) -> Array:
         """Whether the losses so far, the prior or the rate make no sense."""
-        bad_losses = self.tile.is_invalid(self.tile.sum(jnp.sign(self.tile.excess)))
-        return (bad_losses | jnp.isnan(self.inv_temp))[..., 0]
+        return jnp.isnan(self.gibbs.result.best[..., 0])
