@@ -95,7 +95,7 @@ def _finish(
     def finish(stored: Array, results: Array) -> Array:
         rows = jax.tree.unflatten(tree, [stored.astype(results.dtype), *others])
         rows, results = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (rows, results))
-        if is_few or not can_gather_rows(rows):
+        if is_few or not can_gather_rows(rows) or results.size < 2 * _STRAGGLERS_ONE_IN:
             found = jnp.where(results < 0, kernel(Layout(), *rows), results)
         else:
             found, _ = each_shard(of_shard, (rows, results), None, ())
