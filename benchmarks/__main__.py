@@ -20,6 +20,7 @@ from benchmarks import (
     inputs,
     interfaces,
     layer,
+    operators,
     pairwise,
     peers,
     timing,
@@ -117,6 +118,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     others = {
         "criteria": criteria.measure,
+        "operators": operators.measure,
         "interfaces": interfaces.measure,
         "functions": functions.measure,
         "growth": growth.measure,

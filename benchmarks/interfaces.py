@@ -12,6 +12,7 @@ from benchmarks import inputs, peers, timing
 from benchmarks.inputs import INV_TEMP, TOL, Case
 
 CASES = [Case("mixed", 777, 13), Case("mixed", 290_001, 13), Case("mixed", 27_003, 151)]
+IN_OPERATORS = ("eager", "NumPy", "mask", "prior", "grad")  # That job times these ways.
 FUNCTIONS = {
     "softmin": (jsm.softmin, peers.softmin, INV_TEMP),
     "gibbs_weights": (jsm.gibbs_weights, peers.gibbs_weights, INV_TEMP),
@@ -66,6 +67,8 @@ def measure():
             costs = inputs.make(case)
             base = functools.partial(jitted, *jax.device_put((costs, np.float32(scalar))))
             for way, make in ways(scalar, costs).items():
+                if name in ("softmin", "gibbs_weights") and way in IN_OPERATORS:
+                    continue
                 # Plain JAX is jitted even where ours is called eagerly.
                 peer = plain if way not in ("eager", "NumPy") else jax.jit(plain)
                 with jax.enable_x64() if way == "float64" else contextlib.nullcontext():

@@ -1,5 +1,6 @@
 """What a careful user would write in JAX and Optimistix. Each subtracts the minimum only once."""
 
+import functools
 import importlib.util
 import math
 
@@ -24,9 +25,12 @@ def softmin(costs, inv_temp, axis=-1, where=None, weights=None):
     return -jax.nn.logmeanexp(logits, axis, where=where) / inv_temp
 
 
-def gibbs_weights(costs, inv_temp, axis=-1, where=None, weights=None):
+def gibbs_weights(costs, inv_temp, axis=-1, where=None, weights=None, softmax=jax.nn.softmax):
     logits = -_each(inv_temp, axis) * costs
-    return jax.nn.softmax(logits if weights is None else logits + jnp.log(weights), axis, where)
+    return softmax(logits if weights is None else logits + jnp.log(weights), axis, where)
+
+
+log_gibbs_weights = functools.partial(gibbs_weights, softmax=jax.nn.log_softmax)
 
 
 def _each(x, axis):

@@ -98,9 +98,13 @@ class CpuLayout(Layout):
             return or_zeros(_any(needed), run)
         return lax.cond(_any(needed), run, lambda: otherwise(self, *rows))
 
+    @property
+    def retries_nan(self) -> bool:
+        return self.is_stored
+
     def with_infinite_differences(self, kernel: Callable[..., T], *rows: Any) -> T:
         result = kernel(self, *rows)
-        if not self.is_stored:
+        if not self.retries_nan:
             return result
 
         # A loop of at most one round works in place, where a branch would copy the result.
@@ -125,12 +129,12 @@ def _any(mask: Array) -> Array:
 
 
 def _needs_tiles(work: Work) -> bool:
-    return work.has_temporaries or work.is_masked
+    return work.has_temporaries or (work.is_masked and not work.output_is_elementwise)
 
 
 def _short_row(work: Work) -> int:
     """The row length below which it pays to transpose."""
-    if work.has_temporaries or (work.is_masked and work.output_is_elementwise):
+    if work.has_temporaries:
         return 64
     if work.output_is_elementwise:
         return 33 if work.branches else 10
@@ -191,7 +195,9 @@ def _in_tiles(kernel: Callable[..., T], rows: Any, *, transpose: bool) -> T:
 
     def run(tile: Any) -> T:
         if not transpose:
-            return kernel(CpuLayout(is_stored=step < count), *tile)
+            if step == count:
+                return _from_memory(kernel, -1, tile)
+            return kernel(CpuLayout(is_stored=True), *tile)
         results = _from_memory(kernel, -2, jax.tree.map(to_blocks, tile))
         return jax.tree.map(lambda x: x.swapaxes(1, 2).reshape(step, -1), results)
 

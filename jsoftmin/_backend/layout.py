@@ -100,6 +100,11 @@ class Layout:
         """Runs a kernel. If no row needs it, the result may be that of `otherwise`, or zeros."""
         return kernel(self, *rows)
 
+    @property
+    def retries_nan(self) -> bool:
+        """Whether `with_infinite_differences` runs a kernel again, in a layout that does not."""
+        return False
+
     def with_infinite_differences(self, kernel: Callable[..., T], *rows: Any) -> T:
         """Runs a kernel in which `difference` must be 0 for equal infinities too.
 

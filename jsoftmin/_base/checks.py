@@ -16,6 +16,7 @@ T = TypeVar("T")
 Values: TypeAlias = ArrayLike | Sequence[Any]
 Axis: TypeAlias = int | tuple[int, ...]
 
+_FLOAT32 = np.dtype(np.float32)
 MAX_COUNT = 2**31 - 1  # The largest int32.
 INV_TEMP_RULE = "at least 0 (it is 1/temperature)"
 
@@ -33,7 +34,11 @@ def has_known_nan(x: Any) -> bool:
 def as_real(name: str, value: Values) -> Any:
     """`value` as a JAX or NumPy array of real numbers."""
     array: Any = value
-    leaves = [value] if isinstance(value, jax.Array | np.ndarray) else jax.tree.leaves(value)
+    if getattr(value, "dtype", None) is _FLOAT32 and isinstance(value, jax.Array):
+        return value  # The checks below would take as long as a small call.
+    leaves = (
+        [value] if isinstance(value, np.ndarray | float | jax.Array) else jax.tree.leaves(value)
+    )
     if any(isinstance(x, np.ma.MaskedArray) for x in leaves):
         raise TypeError(f"{name} holds a masked array. Pass its .data, and its ~mask as `where`.")
     if isinstance(value, tuple) and hasattr(value, "inv_temp"):
@@ -64,13 +69,19 @@ def as_integers(name: str, value: Values, advice: str, kinds: str = "iu") -> Any
 
 def as_floats(name: str, value: Values) -> Array:
     """`value` as a floating-point JAX array. Integers take JAX's default float type."""
-    array = as_real(name, value)
-    if isinstance(array, jax.Array):
-        return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+    array = in_float_type(name, as_real(name, value))
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
+def in_float_type(name: str, array: Any) -> Any:
+    """A real array in the type of `as_floats`, but still on the host if it was."""
+    if not isinstance(array, np.ndarray):
+        is_float = array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating)
+        return array if is_float else array.astype(float)
     dtype = float_type(array.dtype)
     try:
         with np.errstate(over="raise"):
-            return jax.device_put(array.astype(dtype, copy=False))
+            return array.astype(dtype, copy=False)
     except FloatingPointError:
         raise ValueError(
             f"{name} holds finite values too large for {dtype}. Rescale them or enable float64."
@@ -194,6 +205,8 @@ def as_axis(name: str, axis: Any, shape: tuple[int, ...], of: str) -> int:
 
 def as_axes(axis: Any, shape: tuple[int, ...]) -> Axis:
     """The `axis` of costs of this shape, counted from 0. Only none or several are a tuple."""
+    if not isinstance(axis, tuple):
+        return as_axis("axis", axis, shape, "costs")
     axes = sorted(as_axis("axis", x, shape, "costs") for x in axis_tuple(axis))
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis={axis} repeats an axis of costs, whose shape is {shape}.")

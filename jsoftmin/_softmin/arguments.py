@@ -141,6 +141,8 @@ class Arguments:
         return self.check_per_instance(name, tol, least, f"positive ({least:.2g} or more)")
 
     def check_per_instance(self, name: str, value: Values, least: float, rule: str) -> Any:
+        if type(value) is float and least <= value < 1e38:  # The usual case, and far faster.
+            return np.asarray(value, checks.working_dtype(self.costs.dtype))
         array = checks.as_real(name, value)
         if array.ndim:
             checks.check_broadcasts(name, array.shape, self.batch_shape, "the batch shape")
@@ -160,11 +162,14 @@ def check_arguments(
     maximize: bool,
     normalize: bool = True,
     keep_level: bool = False,
+    is_read_once: bool = False,
 ) -> Arguments:
     """Checks the arguments that every function of costs takes.
 
     Unless `keep_level`, the result may differ from the costs by a constant in each instance.
+    If it `is_read_once`, NumPy costs stay on the host, from which jit takes them faster.
     """
+    as_floats = checks.in_float_type if is_read_once else checks.as_floats
     array = checks.as_real("costs", costs)
     if array.ndim == 0:
         raise ValueError(
@@ -174,7 +179,7 @@ def check_arguments(
     axis, weights = checks.as_axes(axis, array.shape), one_prior(weights, log_weights)
     mask = checks.check_mask(where, array.shape, "costs")
     if keep_level or not _would_round(array):
-        array = checks.as_floats("costs", array)
+        array = as_floats("costs", array)
         prior = check_prior(weights, array, axis, mask, normalize)
         return Arguments(array, prior, mask, axis, bool(maximize))
 
@@ -185,7 +190,7 @@ def check_arguments(
         if prior is not None:
             present = present & along_axis(has_weight(jax.device_get(prior)), axis, array.ndim)
         array = _from_best(array, axis, present, bool(maximize))
-    return Arguments(checks.as_floats("costs", array), prior, mask, axis, bool(maximize))
+    return Arguments(as_floats("costs", array), prior, mask, axis, bool(maximize))
 
 
 def _would_round(costs: Any) -> bool:

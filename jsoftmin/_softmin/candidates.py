@@ -184,7 +184,7 @@ class Tile:
             present = self.mass > 0
         return x if present is None else jnp.where(present, x, otherwise)
 
-    def weighted(self, x: Array) -> Array:
+    def weighted(self, x: Any) -> Array:
         """`x` times the mass."""
         return x if self.mass is None else self.mass * x
 

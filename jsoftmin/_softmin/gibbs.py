@@ -26,21 +26,61 @@ from jsoftmin._softmin.tilt import Tilt
 SERIES_RADIUS = 0.5
 
 
-@functools.partial(jax.jit, static_argnames=("normalize", "with_weights"))
+@functools.partial(jax.jit, static_argnames=("normalize", "with_weights", "with_slope"))
 def relax(
-    candidates: Candidates, inv_temp: Array, *, normalize: bool = True, with_weights: bool = False
+    candidates: Candidates,
+    inv_temp: Array,
+    *,
+    normalize: bool = True,
+    with_weights: bool = False,
+    with_slope: bool = False,
 ) -> Relaxation:
-    """`relax_tile` over a batch, differentiable in all but `best`."""
-    return keep_rule(functools.partial(_relax, normalize, with_weights), candidates, inv_temp)
+    """`relax_tile` over a batch, differentiable in all but `best` and `slope`."""
+    rule = functools.partial(_relax, normalize, with_weights, with_slope)
+    return keep_rule(rule, candidates, inv_temp)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _relax(
-    normalize: bool, with_weights: bool, candidates: Candidates, inv_temp: Array
+    normalize: bool, with_weights: bool, with_slope: bool, candidates: Candidates, inv_temp: Array
 ) -> Relaxation:
-    kernel = functools.partial(relax_tile, normalize=normalize, with_weights=with_weights)
+    def kernel(tile: Tile, inv_temp: Array) -> Relaxation:
+        result = relax_tile(tile, inv_temp, normalize=normalize, with_weights=with_weights)
+        if not with_slope:
+            return result
+        return result._replace(slope=_slope(tile, inv_temp, result, normalize))
+
     work = {"has_temporaries": False, "output_is_elementwise": with_weights}
     return candidates.map(kernel, inv_temp, **work).divided()
+
+
+def _slope(tile: Tile, inv_temp: Array, result: Relaxation, normalize: bool) -> Array:
+    """∂E/∂λ. An ordinary row needs one more sum, and none of the guards of `Gibbs`."""
+
+    def careful(tile: Tile, inv_temp: Array) -> Array:
+        return Gibbs(tile.candidates, inv_temp, normalize, tile.layout).error_by_inv_temp()
+
+    def quick() -> Array:
+        rows, info = tile.with_absent_as_infinite(), jnp.finfo(tile.dtype)
+        log_ratio, terms = inv_temp * result.error, result.weights
+        u = jnp.maximum(inv_temp * ((result.error if normalize else 0) - rows.gap), -info.max)
+        if normalize:  # The KL divergence, as a sum of terms that are never negative.
+            near = rows.weighted(psi(u) * u * u)
+            far = terms * divide(rows.total, result.partition) * (u - 1) + rows.weighted(1)
+            total = rows.layout.sum(jnp.where(jnp.abs(u) < SERIES_RADIUS, near, far))
+            nats = divide(total, rows.total)
+        else:  # The entropy.
+            nats = log_ratio - divide(rows.layout.dot(u, terms), result.partition)
+        # The square of the rounding error in λE is added to the divergence.
+        is_accurate = (nats > 256 * info.eps * log_ratio**2 + info.tiny**0.5) & (nats < jnp.inf)
+        is_flat = result.error == 0
+        slope = jnp.where(is_flat, 0, saturate(divide(divide(-nats, inv_temp), inv_temp)))
+        is_done = is_accurate | is_flat
+        return jnp.where(is_done, slope, tile.only_if(~is_done, careful, inv_temp))
+
+    if tile.in_logs:
+        return careful(tile, inv_temp)
+    return tile.layout.first_attempt(quick, lambda: careful(tile, inv_temp))
 
 
 class Gibbs:
@@ -55,10 +95,11 @@ class Gibbs:
         inv_temp: Array,
         normalize: bool = True,
         layout: Layout | None = None,
+        with_slope: bool = False,
     ) -> None:
         options = {"normalize": normalize, "with_weights": True}
         if layout is None:
-            self.result = relax(candidates, inv_temp, **options)
+            self.result = relax(candidates, inv_temp, with_slope=with_slope, **options)
         else:
             self.result = relax_tile(Tile(candidates, layout), inv_temp, **options).divided()
         best = lax.stop_gradient(self.result.best)
@@ -210,10 +251,11 @@ def in_tiles(
 def _relax_jvp(
     normalize: bool,
     with_weights: bool,
+    with_slope: bool,
     primals: tuple[Candidates, Array],
     tangents: tuple[Any, Any],
 ) -> tuple[Relaxation, Relaxation]:
-    gibbs = Gibbs(*primals, normalize)
+    gibbs = Gibbs(*primals, normalize, with_slope=with_slope or is_moving(tangents[1]))
     candidates, result, tile = primals[0], gibbs.result, gibbs.tile
     d_costs, d_weights, d_inv_temp = tangents[0].costs, tangents[0].weights, tangents[1]
     side = 1 if normalize else -1  # The unnormalised soft-min lies below the minimum.
@@ -222,7 +264,13 @@ def _relax_jvp(
     # Each list gathers terms of the tangent: of the error, of the value, and of mass·exp(−λδ)/Z.
     d_error, d_value, d_terms = [zero], [zero], [jnp.zeros_like(p)]
     if is_moving(d_inv_temp):
-        d_error.append(in_tiles(Gibbs.error_by_inv_temp, *primals, normalize) * d_inv_temp)
+        by_inv_temp = evaluated_by(
+            lambda _, found: found,
+            lambda rows, _: Gibbs(*rows, normalize).error_by_inv_temp(),
+            primals,
+            result.slope,
+        )
+        d_error.append(by_inv_temp * d_inv_temp)
         d_value.append(candidates.signed(side * d_error[-1]))
         d_terms.append(jnp.where(gibbs.is_hard, 0, -p * gibbs.excess) * d_inv_temp)
     if isinstance(d_weights, LogWeights):
@@ -255,14 +303,21 @@ def _relax_jvp(
         d_above = candidates.signed(tile.layout.sum(by_costs * d_costs))
         d_error.append(side * d_above)
         d_log_partition -= gibbs.rate * d_above
-        # Centring twice removes the rounding of the first, which swamps 1 − p where p is near 1.
-        centred = d_costs - d_value[-1]
-        d_p -= candidates.signed(gibbs.rate) * p * (centred - tile.layout.sum(p * centred))
+        d_p -= candidates.signed(gibbs.rate) * p * centred(tile.layout, p, d_costs)
 
     tangent = Relaxation(_add(d_value), _add(d_error), zero)
     if not with_weights:
         return Relaxation(*result[:3]), tangent
-    return result, tangent._replace(partition=result.partition * d_log_partition, weights=d_p)
+    tangent = tangent._replace(partition=result.partition * d_log_partition, weights=d_p)
+    if with_slope:
+        return result, tangent._replace(slope=zero)
+    return result._replace(slope=None), tangent
+
+
+def centred(layout: Layout, p: Array, x: Array) -> Array:
+    """x − Σ p·x. A second round removes the first's rounding, which swamps 1 − p for p near 1."""
+    x -= layout.sum(p * x)
+    return x - layout.sum(p * x)
 
 
 def _add(terms: list[Array]) -> Array:

@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsoftmin._base.autodiff import keep_rule, partial_jvp
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._softmin.arguments import Arguments, check_arguments
-from jsoftmin._softmin.candidates import Candidates
-from jsoftmin._softmin.gibbs import Gibbs, relax
-from jsoftmin._softmin.partition import uniform_weights
+from jsoftmin._softmin.gibbs import relax
+from jsoftmin._softmin.weights import weights_of
 
 
 def softmin(
@@ -55,7 +53,15 @@ def softmin(
       1.0
     """
     given = check_arguments(
-        costs, axis, weights, log_weights, where, maximize, normalize, keep_level=True
+        costs,
+        axis,
+        weights,
+        log_weights,
+        where,
+        maximize,
+        normalize,
+        keep_level=True,
+        is_read_once=True,
     )
     return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
 
@@ -79,7 +85,15 @@ def mellowmax(
       1.5222
     """
     given = check_arguments(
-        values, axis, weights, log_weights, where, True, normalize, keep_level=True
+        values,
+        axis,
+        weights,
+        log_weights,
+        where,
+        True,
+        normalize,
+        keep_level=True,
+        is_read_once=True,
     )
     return _softmin(given, given.check_inv_temp(inv_temp), bool(keepdims), bool(normalize))
 
@@ -103,7 +117,7 @@ def gibbs_weights(
       >>> print(jsm.gibbs_weights([0.0, 0.0, 5.0], float("inf"), weights=[1, 3, 4]))
       [0.25 0.75 0.  ]
     """
-    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, is_read_once=True)
     return _weights(given, given.check_inv_temp(inv_temp), False)
 
 
@@ -124,7 +138,7 @@ def log_gibbs_weights(
       >>> print(jsm.log_gibbs_weights([0.0, 1.0], 1000.0)[1])
       -1000.0
     """
-    given = check_arguments(costs, axis, weights, log_weights, where, maximize)
+    given = check_arguments(costs, axis, weights, log_weights, where, maximize, is_read_once=True)
     return _weights(given, given.check_inv_temp(inv_temp), True)
 
 
@@ -148,7 +162,9 @@ def relaxation_error(
       >>> print(f"{jsm.relaxation_error([1e6, 1e6 + 1], 1000.0):.4e}")
       6.9315e-04
     """
-    given = check_arguments(costs, axis, weights, log_weights, where, maximize, normalize)
+    given = check_arguments(
+        costs, axis, weights, log_weights, where, maximize, normalize, is_read_once=True
+    )
     return _error(given, given.check_inv_temp(inv_temp), bool(normalize))
 
 
@@ -163,28 +179,8 @@ def _softmin(given: Arguments, inv_temp: Array, keepdims: bool, normalize: bool)
 @functools.partial(jax.jit, static_argnums=2)
 def _weights(given: Arguments, inv_temp: Array, log: bool) -> Array:
     candidates = given.candidates(allows_overflow=True)
-    inv_temp = candidates.per_instance(inv_temp)
-    if log:
-        weights = Gibbs(candidates, inv_temp).log_weights()
-    else:
-        weights = keep_rule(_gibbs_weights, candidates, inv_temp)
+    weights = weights_of(candidates, candidates.per_instance(inv_temp), log)
     return given.restore_axis(weights).astype(given.costs.dtype)
-
-
-def _with_statistics(candidates: Candidates, inv_temp: Array) -> Array:
-    return relax(candidates, inv_temp, with_weights=True).weights
-
-
-@jax.custom_jvp
-def _gibbs_weights(candidates: Candidates, inv_temp: Array) -> Array:
-    """With no derivative to serve, the weights need none of their row statistics."""
-    if candidates.is_uniform:
-        work = {"has_temporaries": False, "output_is_elementwise": True, "branches": False}
-        return candidates.map(uniform_weights, inv_temp, **work)
-    return _with_statistics(candidates, inv_temp)
-
-
-_gibbs_weights.defjvp(lambda *pair: partial_jvp(_with_statistics, *pair), symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnums=2)

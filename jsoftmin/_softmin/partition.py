@@ -30,6 +30,7 @@ class Relaxation(NamedTuple):
       partition: Σ mass·exp(−λδ), and 1 for an empty instance. It comes only with `weights`.
         For a prior in logarithms it is that of the `Tilt`.
       weights: The Gibbs weights, if asked for. `relax_tile` leaves them undivided.
+      slope: ∂error/∂λ as a constant, if asked for.
     """
 
     value: Array
@@ -37,6 +38,7 @@ class Relaxation(NamedTuple):
     best: Array
     partition: Any = None
     weights: Any = None
+    slope: Any = None
 
     def divided(self) -> "Relaxation":
         """Divides the weights by their sum. Outside the kernel, that fuses with their use."""
@@ -90,15 +92,23 @@ def relax_tile(
     )
 
 
-def uniform_weights(tile: Tile, inv_temp: Array) -> Array:
-    """The Gibbs weights without a prior or mask. With no select, they fuse into one pass."""
+def weights_of_tile(tile: Tile, inv_temp: Array, *, as_logs: bool) -> Array:
+    """The Gibbs weights or their logarithms, with no select among them."""
 
     def kernel(layout: Layout, candidates: Candidates, inv_temp: Array) -> Array:
-        tile, sums = _with_sums(Tile(candidates, layout), inv_temp, normalize=False)
-        terms = exp(_exponent(tile, inv_temp))
-        total = sums.partition if sums else jnp.sum(terms, layout.axis, keepdims=True)
-        # An empty row must not divide by 0. Every other sum is at least 1, and is left as it is.
-        return divide(terms, total + jnp.finfo(terms.dtype).tiny)
+        tile, has_prior = Tile(candidates, layout), candidates.weights is not None
+        if has_prior and layout.retries_nan:  # Unlike a select, a penalty fuses into the minimum.
+            penalty = tile.if_present(tile.weighted(0), jnp.inf)
+            tile.best = candidates.signed(layout.min(candidates.signed(candidates.costs) + penalty))
+        else:
+            tile = tile.with_absent_as_infinite()
+        tile, sums = _with_sums(tile, inv_temp, normalize=False)
+        exponent = _exponent(tile, inv_temp)
+        total = sums.partition if sums else _partition(tile, exp(exponent))
+        total = jnp.where(total == 0, 1, total)
+        if as_logs:
+            return exponent + ((log(tile.weighted(1)) if has_prior else 0) - log(total))
+        return divide(tile.weighted(exp(exponent)) if has_prior else exp(exponent), total)
 
     inv_temp = jnp.where(inv_temp >= 0, _flushed(inv_temp), jnp.nan)
     return tile.layout.with_infinite_differences(kernel, tile.candidates, inv_temp)

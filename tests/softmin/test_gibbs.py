@@ -143,3 +143,46 @@ def test_the_minimums_gradient_is_shared_as_the_prior_is():
 def test_a_tiny_gradient_of_the_error_keeps_its_digits():
     gradient = jax.grad(jsm.relaxation_error)(jnp.array([0.0, 1]), 30.0)
     assert_allclose(gradient, [-np.exp(-30), np.exp(-30)], 1e-5)
+
+
+@pytest.mark.optimized
+@pytest.mark.slow_except("float32-60x200-prior")
+@pytest.mark.parametrize("form", ["uniform", "mask", "prior"])
+@pytest.mark.parametrize("shape", [(1000, 5), (60, 200)])
+def test_slopes_and_weights_of_a_batch_with_absent_costs(shape, form, dtype, rng):
+    costs, inv_temp = rng.random(shape).astype(dtype), np.logspace(-5, 3, shape[0], dtype=dtype)
+    prior = rng.uniform(0.1, 5, shape[1]).astype(dtype) ** (form == "prior")
+    prior[:2] *= form == "uniform"
+    options = {"mask": {"where": prior > 0}, "prior": {"weights": prior}}.get(form, {})
+
+    @jax.jit
+    def evaluate(costs):
+        slopes = jax.grad(lambda t: jsm.softmin(costs, t, **options).sum())(inv_temp)
+        weights = (
+            f(costs, inv_temp, **options) for f in (jsm.gibbs_weights, jsm.log_gibbs_weights)
+        )
+        return slopes, *weights
+
+    picked = slice(None, None, shape[0] // 20)
+    instances = list(
+        zip((Instance(x, prior) for x in costs[picked]), inv_temp[picked], strict=True)
+    )
+    slopes = floats([x.slope(t) for x, t in instances])
+    weights = floats([x.gibbs(t) for x, t in instances])
+    tol = 2e-5 if dtype is np.float32 else 1e-11
+    for hidden in (-1e30, inf, -inf, nan):
+        found = [x[picked] for x in evaluate(np.where(prior > 0, costs, dtype(hidden)))]
+        assert_allclose(found[0], slopes, tol)
+        assert_allclose([found[1], np.exp(found[2])], [weights] * 2, tol, tol * 1e-6)
+
+
+@pytest.mark.slow_except("float32-log_weight")
+@pytest.mark.parametrize("name", ["softmin", "weight", "log_weight"])
+def test_derivatives_without_a_prior(name, dtype):
+    ours, oracle = FUNCTIONS[name]
+    check(
+        lambda x: ours(jnp.append(x[:3], nan), x[3], where=np.arange(4) < 3),
+        lambda x: oracle(Instance(x[:3]), x[3]),
+        [*([*COSTS, x] for x in (0, 1e-5, 0.7, 12)), [1, 1, 2, 3]],
+        dtype,
+    )
