@@ -234,12 +234,12 @@ def _bound(
         return jax.tree.map(lambda y: jnp.where(is_empty, zero, y), formula(landscape, x))
 
     candidates = given.candidates()
-    x = candidates.per_instance(x)
+    x, epsilon = jax.tree.map(candidates.per_instance, (x, epsilon))
     if formula in (_best_epsilon, _best_near_optimal):  # A kernel cannot sort.
         landscape = WholeLandscape(candidates)
         value = landscape.or_nan(zero_if_empty(landscape, x))
     else:
-        value = survey(zero_if_empty, candidates, x, epsilon=epsilon)
+        value = survey(zero_if_empty)(candidates, epsilon, x)
     if isinstance(value, list):
         levels, masses = (
             jnp.moveaxis(jnp.stack(y)[..., 0], 0, -1) for y in zip(*value, strict=True)

@@ -72,7 +72,7 @@ def top_two_gap(costs: Values, **options: Unpack[Options]) -> Array:
       >>> print(geometry.top_two_gap([[4.0, 1.0, 1.5], [2.0, 2.0, 7.0]]))
       [0.5 0. ]
     """
-    return _of_landscape(_top_two_gap, check_options(costs, options), None)
+    return _per_row(_top_two_gap, check_options(costs, options))
 
 
 def near_optimal_count(costs: Values, epsilon: Values, **options: Unpack[Options]) -> Array:
@@ -87,7 +87,7 @@ def near_optimal_count(costs: Values, epsilon: Values, **options: Unpack[Options
       2.0
     """
     given = check_options(costs, options)
-    return _of_landscape(Landscape.near_count, given, check_epsilon(given, epsilon))
+    return _per_row(_near_count, given, check_epsilon(given, epsilon))
 
 
 def near_optimal_mass(costs: Values, epsilon: Values, **options: Unpack[Options]) -> Array:
@@ -99,7 +99,7 @@ def near_optimal_mass(costs: Values, epsilon: Values, **options: Unpack[Options]
       0.375
     """
     given = check_options(costs, options)
-    return _of_landscape(Landscape.near_share, given, check_epsilon(given, epsilon))
+    return _per_row(_near_share, given, check_epsilon(given, epsilon))
 
 
 def multiplicity(costs: Values, **options: Unpack[Options]) -> Array:
@@ -110,7 +110,7 @@ def multiplicity(costs: Values, **options: Unpack[Options]) -> Array:
       >>> print(geometry.multiplicity([2.0, 2.0, 7.0]))
       2.0
     """
-    return _of_landscape(Landscape.near_count, check_options(costs, options), None)
+    return _per_row(_near_count, check_options(costs, options))
 
 
 def spread(costs: Values, **options: Unpack[Options]) -> Array:
@@ -121,7 +121,7 @@ def spread(costs: Values, **options: Unpack[Options]) -> Array:
       >>> print(geometry.spread([1.0, 4.0, float("inf")]))
       1.5
     """
-    return _spread(check_options(costs, options))
+    return _per_row(statistics.spread, check_options(costs, options))
 
 
 def mean_excess(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Array:
@@ -144,7 +144,7 @@ def mean_cost(costs: Values, inv_temp: Values, **options: Unpack[Options]) -> Ar
       1.2689
     """
     given = check_options(costs, options, keep_level=True)
-    value = _of_gibbs(statistics.mean_cost, given, given.check_inv_temp(inv_temp))
+    value = _per_row(statistics.mean_cost, given, given.check_inv_temp(inv_temp))
     return value.astype(given.costs.dtype)
 
 
@@ -238,16 +238,9 @@ def variational_objective(
 ) -> Array:
     """Σ q·ρ + KL(q‖w)/λ (Proposition 5). Its minimum over q is `softmin`, at the Gibbs weights.
 
-    Args:
-      costs: As in `softmin`.
-      inv_temp: As in `softmin`.
-      distribution: q, given like `weights`: non-negative, and normalised over what is unmasked.
-      **options: As in `softmin`. `maximize` subtracts the KL term, so that the maximum over q is
-        the soft maximum.
-
-    Returns:
-      One value an instance, in the type of `costs`. It is +inf if q has mass on a candidate of
-      weight 0 or of infinite cost.
+    `distribution` is q, given like `weights` and normalised over what is unmasked. `maximize`
+    subtracts the KL term, so that the maximum over q is the soft maximum. The result has the type
+    of `costs`, and is +inf if q has mass on a candidate of weight 0 or of infinite cost.
 
     Examples:
       >>> from jsoftmin import geometry
@@ -265,8 +258,7 @@ def variational_objective(
 
 
 def _check_index(given: Arguments, name: str, index: int) -> int:
-    length = given.length
-    index = checks.static_integer(name, index)
+    length, index = given.length, checks.static_integer(name, index)
     if not -length <= index < length:
         raise ValueError(f"{name} must index one of the {length} candidates, got {index}.")
     return index % length
@@ -274,18 +266,13 @@ def _check_index(given: Arguments, name: str, index: int) -> int:
 
 def _describe(statistic: Statistic, costs: Values, inv_temp: Values, options: Options) -> Array:
     given = check_options(costs, options)
-    return _of_gibbs(statistic, given, given.check_inv_temp(inv_temp))
+    return _per_row(statistic, given, given.check_inv_temp(inv_temp))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _of_gibbs(statistic: Statistic, given: Arguments, inv_temp: Array) -> Array:
+def _per_row(function: Callable[..., Array], given: Arguments, *per_instance: Array) -> Array:
     candidates = given.candidates()
-    return statistic(candidates, candidates.per_instance(inv_temp))[..., 0]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _of_landscape(formula: Callable[..., Array], given: Arguments, epsilon: Array | None) -> Array:
-    return survey(formula, given.candidates(), epsilon=epsilon)[..., 0]
+    return function(candidates, *map(candidates.per_instance, per_instance))[..., 0]
 
 
 @jax.jit
@@ -294,13 +281,8 @@ def _excess_costs(given: Arguments) -> Array:
     return given.restore_axis(landscape.or_nan(landscape.excess))
 
 
-@jax.jit
-def _spread(given: Arguments) -> Array:
-    return statistics.spread(given.candidates())[..., 0]
-
-
-def _top_two_gap(landscape: Landscape) -> Array:
-    return jnp.where(landscape.near_count() > 1, 0, landscape.next_level)
+_near_count, _near_share = survey(Landscape.near_count), survey(Landscape.near_share)
+_top_two_gap = survey(lambda x: jnp.where(x.near_count() > 1, 0, x.next_level))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -328,8 +310,7 @@ def _log_odds(given: Arguments, inv_temp: Array, pair: tuple[int, int]) -> Array
 @jax.jit
 def _variational_objective(given: Arguments, inv_temp: Array, distribution: Prior) -> Array:
     candidates, other = given.candidates(), dataclasses.replace(given, weights=distribution).prior()
-    rest = candidates.per_instance(inv_temp), other
-    value = survey(_objective, candidates, *rest, epsilon=None, has_temporaries=True)
+    value = survey(_objective, True)(candidates, None, candidates.per_instance(inv_temp), other)
     return value[..., 0].astype(given.costs.dtype)
 
 
@@ -343,11 +324,8 @@ def _objective(landscape: Landscape, inv_temp: Array, distribution: Prior) -> Ar
     # At λ = 0 only the prior is finite, and it must not be refused for its rounding.
     is_prior = (inv_temp == 0) & (divergence < (8 * np.finfo(w.dtype).eps) ** 2)
     penalty = over_inv_temp(jnp.where(is_prior, 0, divergence), inv_temp)
-    worst = candidates.signed(jnp.inf)
-    terms = jnp.where(
-        other.if_present(~live, False), worst, q * jnp.where(live, candidates.costs, 0)
-    )
-    mean = row_sum(terms)
+    worst, is_forbidden = candidates.signed(jnp.inf), other.if_present(~live, False)
+    mean = row_sum(jnp.where(is_forbidden, worst, q * jnp.where(live, candidates.costs, 0)))
     value = jnp.where(tile.is_empty() | (mean == worst), worst, mean + candidates.signed(penalty))
     is_valid = (row_sum(other.weighted(jnp.ones((), q.dtype))) > 0) | tile.is_empty()
     return jnp.where(is_valid & (inv_temp >= 0), value, jnp.nan)

@@ -1,7 +1,7 @@
 """The excess costs of each instance, for `geometry` and `bounds`."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypedDict
 
 import jax
@@ -145,22 +145,14 @@ class WholeLandscape(Landscape):
         return level + self.tile.layout.sum(share * moved)
 
 
-def survey(
-    formula: Callable[..., Any], candidates: Candidates, *rest: Any, epsilon: Any, **work: bool
-) -> Any:
-    """``formula(landscape, *rest)`` with its derivatives, and NaN for an invalid instance.
+def survey(formula: Callable[..., Any], has_temporaries: bool = False) -> Callable[..., Any]:
+    """``formula(landscape, *rest)`` as a differentiable function of candidates, ε and the rest."""
 
-    The keywords describe the formula, and are the fields of `Work`.
-    """
-
-    def kernel(tile: Tile, epsilon: Array | None, *rest: Any) -> Any:
-        landscape = Landscape(tile, epsilon)
+    def run(kind: Any, rows: Any, epsilon: Array | None = None, *rest: Any) -> Any:
+        landscape = kind(rows, epsilon)
         return landscape.or_nan(formula(landscape, *rest))
 
-    def whole(candidates: Candidates, epsilon: Array | None, *rest: Any) -> Any:
-        landscape = WholeLandscape(candidates, epsilon)
-        return landscape.or_nan(formula(landscape, *rest))
+    def fast(candidates: Candidates, *rest: Any) -> Any:
+        return candidates.map(partial(run, Landscape), *rest, has_temporaries=has_temporaries)
 
-    work = {"has_temporaries": False} | work
-    epsilon = None if epsilon is None else candidates.per_instance(epsilon)
-    return evaluated_by(lambda c, *x: c.map(kernel, *x, **work), whole, candidates, epsilon, *rest)
+    return partial(evaluated_by, fast, partial(run, WholeLandscape))

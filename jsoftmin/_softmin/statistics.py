@@ -19,142 +19,134 @@ from jsoftmin._base.autodiff import evaluated_by
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import SERIES_RADIUS, Gibbs, in_tiles, psi, relax
 from jsoftmin._softmin.partition import _exponent, _flushed, relax_tile
-from jsoftmin._softmin.prior import LogWeights
 
 Statistic = Callable[[Candidates, Array], Array]
 
 
 class Draw(NamedTuple):
-    """The Gibbs weights, and what a draw from them may give: finite even where a weight is 0.
-
-    `offset` equals `excess`, but has the derivative of the cost alone.
-    """
+    """The Gibbs weights, and what a draw from them may give: finite even where a weight is 0."""
 
     tile: Tile
     weights: Array
-    log_weights: Array
-    exponent: Array
+    surprise: Array  # −log p, with all its digits even where p is near 1.
     excess: Array
-    offset: Array
+    offset: Array  # The excess, with the derivative of the cost alone.
 
     @classmethod
     def of(cls, gibbs: Gibbs) -> "Draw":
         """With derivatives."""
         tile, p = gibbs.tile, gibbs.result.weights
-        log_p = jnp.where(p == 0, 0, gibbs.log_weights())
         offset = jnp.where(gibbs.finite, tile.candidates.costs - tile.best, 0)
-        # A zero weight may lie far below the minimum.
-        exponent = jnp.minimum(gibbs.exponent, math.log(gibbs.ceiling) / 2)
-        return cls(tile, p, log_p, exponent, gibbs.excess, tile.candidates.signed(offset))
+        others = tile.layout.sum(jnp.where(p > 0.75, 0, p))
+        log_p = jnp.where(p > 0.75, log1p(-jnp.where(others < 0.5, others, 0)), gibbs.log_weights())
+        return cls(
+            tile, p, jnp.where(p == 0, 0, -log_p), gibbs.excess, tile.candidates.signed(offset)
+        )
 
     @classmethod
     def in_kernel(cls, tile: Tile, inv_temp: Array) -> "Draw":
         """Without derivatives, and so without their guards."""
-        if tile.in_logs:
+        if tile.candidates.weights is not None:
             return cls.of(Gibbs(tile.candidates, inv_temp, layout=tile.layout))
         tile, info = tile.with_absent_as_infinite(), jnp.finfo(tile.dtype)
         exponent, excess = _exponent(tile, _flushed(inv_temp)), jnp.minimum(tile.gap, info.max)
-        has_prior, terms = tile.candidates.weights is not None, exp(exponent)
-        partition = tile.sum(terms) if has_prior else tile.layout.inner_sum(terms)
-        partition = jnp.maximum(partition, info.tiny)
-        log_p = jnp.maximum(exponent + tile.log_mass if has_prior else exponent, -info.max)
-        p = divide(tile.weighted(terms) if has_prior else terms, partition)
-        return cls(tile, p, log_p - log(partition), exponent, excess, excess)
+        terms, row_sum = exp(exponent), tile.layout.inner_sum
+        partition = jnp.maximum(row_sum(terms), 1)
+        below_one = row_sum(terms - jnp.floor(terms))  # All but the minimisers' terms.
+        log_partition = log1p(below_one + (jnp.round(partition - below_one) - 1))
+        surprise = log_partition - jnp.maximum(exponent, -info.max)
+        return cls(tile, divide(terms, partition), surprise, excess, excess)
 
-    def expect(self, x: Array) -> Array:
-        """Σ p·x, for x ≥ 0."""
-        return self.tile.layout.sum(_product(self.weights, x))
+    def total(self, x: Array, y: Array) -> Array:
+        """Σ x·y, if no term is negative. The abs does what `Layout.dot` does, at a lower cost."""
+        return self.tile.layout.sum(jnp.abs(x * y))
 
 
-def _product(x: Array, y: Array) -> Array:
-    """x·y, if that is not negative. The abs does what `Layout.dot` does, at a lower cost."""
-    return jnp.abs(x * y)
+def _or_nan(tile: Tile, value: Array, inv_temp: Array | int = 0) -> Array:
+    return jnp.where(~tile.is_invalid(value) & (inv_temp >= 0), value, jnp.nan)
 
 
 def _spread(tile: Tile) -> Array:
     mean = tile.mean_excess()
     finite = tile.only_if(mean == jnp.inf, lambda tile: tile.finite_only().mean_excess())
-    mean = jnp.where(mean == jnp.inf, finite, mean)
-    return jnp.where(tile.is_invalid(mean), jnp.nan, mean)
+    return _or_nan(tile, jnp.where(mean == jnp.inf, finite, mean))
+
+
+def spread(candidates: Candidates) -> Array:
+    """The mean excess under the prior renormalised over the finite costs."""
+
+    def formula(c: Candidates) -> Array:
+        return relax(c.finite_only(), c.per_instance(jnp.zeros(()))).error
+
+    return evaluated_by(lambda c: c.map(_spread, has_temporaries=False), formula, candidates)
 
 
 def _statistic(formula: Callable[[Draw], Array], at_zero: Any = None) -> Statistic:
     """A formula as a function of candidates and λ, which is NaN for an invalid instance."""
 
     def kernel(tile: Tile, inv_temp: Array) -> Array:
-        draw = Draw.in_kernel(tile, inv_temp)
-        value = formula(draw)
+        value = formula(draw := Draw.in_kernel(tile, inv_temp))
         if at_zero and not tile.in_logs:
-            exact = draw.tile.only_if(inv_temp == 0, at_zero)
-            value = jnp.where(inv_temp == 0, exact, value)
-        return jnp.where(draw.tile.is_invalid(value) | ~(inv_temp >= 0), jnp.nan, value)
+            value = jnp.where(inv_temp == 0, draw.tile.only_if(inv_temp == 0, at_zero), value)
+        return _or_nan(draw.tile, value, inv_temp)
 
-    def fast(candidates: Candidates, inv_temp: Array) -> Array:
-        return candidates.map(kernel, inv_temp, has_temporaries=candidates.weights is not None)
+    def fast(c: Candidates, inv_temp: Array) -> Array:
+        return c.map(kernel, inv_temp, has_temporaries=c.weights is not None)
 
     return jax.jit(
         functools.partial(evaluated_by, fast, lambda c, x: formula(Draw.of(Gibbs(c, x))))
     )
 
 
-@functools.partial(_statistic, at_zero=_spread)
-def regret(draw: Draw) -> Array:
-    """G = Σ p·δ. At λ = 0 it is the `spread` to the last digit, which decides whether Λ is 0."""
-    return draw.expect(draw.excess)
+# G = Σ p·δ. At λ = 0 it is the `spread` to the last digit, which decides whether Λ is 0.
+regret = _statistic(lambda draw: draw.total(draw.weights, draw.excess), at_zero=_spread)
+entropy = _statistic(lambda draw: draw.total(draw.weights, draw.surprise))
 
 
 @_statistic
 def mean_cost(draw: Draw) -> Array:
     """Σ p·ρ."""
-    return draw.tile.best + draw.tile.candidates.signed(draw.expect(draw.offset))
+    return draw.tile.best + draw.tile.candidates.signed(draw.total(draw.weights, draw.offset))
 
 
 @_statistic
 def variance(draw: Draw) -> Array:
-    """Σ p·(δ − G)²."""
-    layout, p = draw.tile.layout, draw.weights
-    centred = draw.excess - layout.inner_sum(_product(p, draw.excess))
-    return layout.sum(_product(p * centred, centred))  # A far cost's square may overflow.
-
-
-@_statistic
-def entropy(draw: Draw) -> Array:
-    """−Σ p·log p."""
-    layout, p = draw.tile.layout, draw.weights
-    # The logarithm of a weight near 1 is lost to rounding, so take it from the sum of the others.
-    is_dominant = jnp.floor(p + 0.25)
-    others = _product(p, 1 - is_dominant)
-    surprise = -log1p(-jnp.minimum(layout.inner_sum(others), 0.5))
-    return layout.sum(p * is_dominant * surprise - others * draw.log_weights)
+    """Σ p·(δ − G)². The weight goes first: the square of a far cost may overflow on its own."""
+    centred = draw.excess - draw.tile.layout.inner_sum(jnp.abs(draw.weights * draw.excess))
+    return draw.total(draw.weights * centred, centred)
 
 
 @_statistic
 def sample_size(draw: Draw) -> Array:
     """1/Σ p²."""
-    squares = draw.expect(draw.weights)
+    squares = draw.total(draw.weights, draw.weights)
     return ratio(jnp.sign(squares), squares)
 
 
-def relative_sample_size(candidates: Candidates, inv_temp: Array) -> Array:
-    """1/Σ(p²/w)."""
-    if isinstance(candidates.weights, LogWeights):
-        return in_tiles(_relative_sample_size_in_logs, candidates, inv_temp)
-    return _relative_sample_size(candidates, inv_temp)
-
-
 @_statistic
-def _relative_sample_size(draw: Draw) -> Array:
-    """From the mean and variance of exp(−λδ), which have no p/w to overflow."""
-    tile, terms = draw.tile, exp(draw.exponent)
-    if tile.candidates.weights is None:  # Scaled to a mean of 1, which takes no sum of its own.
-        terms, mean = draw.weights * tile.total, (~tile.is_empty()).astype(tile.dtype)
-        return divide(mean, 1 + tile.mean(_product(terms - 1, terms - 1)))
-    mean = tile.mean(terms)
+def _uniform_sample_share(draw: Draw) -> Array:
+    tile, deviations = draw.tile, draw.weights * draw.tile.total - 1
+    return divide(1 - tile.is_empty().astype(tile.dtype), 1 + tile.mean(jnp.abs(deviations**2)))
+
+
+def relative_sample_size(candidates: Candidates, inv_temp: Array) -> Array:
+    """1/Σ(p²/w), from the mean and variance of the terms. A prior could make p/w overflow."""
+    if candidates.weights is None:
+        return _uniform_sample_share(candidates, inv_temp)
+    return in_tiles(_sample_share, candidates, inv_temp)
+
+
+def _sample_share(gibbs: Gibbs) -> Array:
+    if gibbs.tile.in_logs:
+        return _sample_share_in_logs(gibbs)
+    # A zero weight may lie far below the minimum.
+    terms = exp(jnp.minimum(gibbs.exponent, math.log(gibbs.ceiling) / 2))
+    mean = gibbs.tile.mean(terms)
     scale = jnp.where(mean == 0, 1, mean)
-    return divide(mean, scale + divide(tile.mean((terms - mean) ** 2), scale))
+    return divide(mean, scale + divide(gibbs.tile.mean((terms - mean) ** 2), scale))
 
 
-def _relative_sample_size_in_logs(gibbs: Gibbs) -> Array:
+def _sample_share_in_logs(gibbs: Gibbs) -> Array:
     """1/(1 + Σ w·expm1(u)²) for u = log(p/w). Where u > 0, a term is (p²/w)·expm1(−u)²."""
     tile, u = gibbs.tile, gibbs.log_density
     log_sizes = jnp.where(u > 0, gibbs.log_weights() + u, tile.log_mass - log(tile.total))
@@ -183,11 +175,10 @@ def divergence(candidates: Candidates, inv_temp: Array) -> Array:
         tile = tile.with_absent_as_infinite()
         exponent = _exponent(tile, _flushed(inv_temp))
         rows = Tile(scaled(tile.candidates, exponent), tile.layout, jnp.zeros_like(tile.best))
-        u = exponent + relax_tile(rows, jnp.ones_like(inv_temp)).error
+        nats = relax_tile(rows, jnp.ones_like(inv_temp)).error
+        u = exponent + jnp.where(tile.is_empty(), 0, nats)
         value = tile.mean(divergence_terms(u, exp(u), 1))
-        is_invalid = tile.is_invalid(tile.layout.sum(jnp.abs(tile.candidates.costs)))
-        value = jnp.where(tile.is_empty(), 0, value)
-        return jnp.where(is_invalid | ~(inv_temp >= 0), jnp.nan, value)
+        return _or_nan(tile, jnp.where(tile.is_empty() & (value >= 0), 0, value), inv_temp)
 
     return evaluated_by(lambda c, x: c.map(kernel, x), from_slope, candidates, inv_temp)
 
@@ -196,12 +187,3 @@ def divergence_terms(u: Array, p: Array, w: Array | float) -> Array:
     """p·u − p + w for u = log(p/w). These sum to the KL, and none is negative."""
     direct = jnp.where(p == 0, 0, p * (u - 1)) + w
     return jnp.where(jnp.abs(u) < SERIES_RADIUS, w * u * u * psi(u), direct)
-
-
-def spread(candidates: Candidates) -> Array:
-    """The mean excess under the prior renormalised over the finite costs."""
-
-    def formula(c: Candidates) -> Array:
-        return relax(c.finite_only(), c.per_instance(jnp.zeros(()))).error
-
-    return evaluated_by(lambda c: c.map(_spread, has_temporaries=False), formula, candidates)

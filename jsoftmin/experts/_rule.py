@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsoftmin._backend.elementary import over_inv_temp
+from jsoftmin._backend.elementary import log, over_inv_temp
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import along_axis, with_rank
 from jsoftmin._base.checks import MAX_COUNT, Axis, Values
@@ -341,17 +341,14 @@ def _play(
 
     prediction = rule._predict(standing, played.inputs)
     loss = rule._own_loss(standing, losses, prediction, outcomes)
-    loss = jnp.where(standing.is_empty(), standing.worst, loss)
-    loss = jnp.where(invalid | standing.is_invalid(), jnp.nan, loss)
+    loss = jnp.where(standing.gibbs.tile.is_empty(), standing.worst, loss[..., None])
+    loss = jnp.where(invalid, jnp.nan, standing.or_nan(loss)[..., 0])
     own = total(Sum(state.learner_loss, state.learner_residual), loss if many else loss[None])
     if rule._pays_mix_loss:
         own = _telescoped(own, state, first, Standing.of(given.candidates(), end, rule.inv_temp))
     count = jnp.minimum(len(inputs) if many else 1, MAX_COUNT - state.num_rounds)
-    history = History(
-        given.restore_axis(standing.weights),
-        None if prediction is None else played.as_given(prediction),
-        loss,
-    )
+    prediction = None if prediction is None else played.as_given(prediction)
+    history = History(given.restore_axis(standing.weights), prediction, loss)
     value, residual = (given.restore_axis(x) for x in end)
     return history, State(state.num_rounds + count, value, residual, own.value, own.residual)
 
@@ -390,11 +387,11 @@ def _regret(rule: Rule, given: Arguments, state: State) -> Array:
 @jax.jit
 def _regret_bound(rule: Rule, given: Arguments, state: State) -> Array:
     standing = standing_of(rule, given, state)
-    bound = over_inv_temp(standing.log_inverse_prior(), standing.inv_temp)
+    nats = log(standing.tile.total) - standing.tile.log_mass + jnp.zeros_like(standing.tile.gap)
+    bound = over_inv_temp(nats, standing.inv_temp)
     bound += rule._overhead(state.num_rounds, standing.inv_temp)
     regret = given.move_axis(_regret(rule, given, state))
-    bound = _allow_for_rounding(bound, regret, standing, state)
-    return given.restore_axis(jnp.where(standing.is_invalid()[..., None], jnp.nan, bound))
+    return given.restore_axis(standing.or_nan(_allow_for_rounding(bound, regret, standing, state)))
 
 
 @jax.jit

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsoftmin._backend.elementary import divide, log
+from jsoftmin._backend.elementary import divide
 from jsoftmin._base.arrays import with_rank
 from jsoftmin._base.sums import Sum, from_leader
 from jsoftmin._softmin.candidates import Candidates, Tile
@@ -53,10 +53,6 @@ class Standing:
         """w ∝ π·exp(−λL)."""
         return self.gibbs.result.weights
 
-    def log_inverse_prior(self) -> Array:
-        """log(1/π), which is +inf for an absent expert."""
-        return log(self.tile.total) - self.tile.log_mass + jnp.zeros_like(self.candidates.costs)
-
     def softmin(self) -> tuple[Array, Array]:
         """−log(Σ π·exp(−λL))/λ as a large and a small term, whose sum would lose digits."""
         return self.leader[..., 0], self.gibbs.result.value[..., 0]
@@ -85,10 +81,6 @@ class Standing:
         )
         return relax(shifted, rate).value[..., 0]
 
-    def is_empty(self) -> Array:
-        """Whether no expert is left with a finite loss."""
-        return self.gibbs.tile.is_empty()[..., 0]
-
-    def is_invalid(self) -> Array:
-        """Whether the losses so far, the prior or the rate make no sense."""
-        return jnp.isnan(self.gibbs.result.best[..., 0])
+    def or_nan(self, x: Array) -> Array:
+        """`x`, and NaN where the losses so far, the prior or the rate make no sense."""
+        return jnp.where(jnp.isnan(self.gibbs.result.best), jnp.nan, x)
