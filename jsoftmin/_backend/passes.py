@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
@@ -64,7 +65,7 @@ class _Program:
         def read(x: Any) -> int:
             if not isinstance(x, Literal):
                 return names[x]
-            if (key := (x.aval, repr(x.val))) not in self.literals:
+            if (key := (x.aval, np.asarray(x.val).tobytes())) not in self.literals:
                 self.literals[key] = self.given(x.val)
             return self.literals[key]
 
