@@ -97,18 +97,23 @@ def weights_of_tile(tile: Tile, inv_temp: Array, *, as_logs: bool) -> Array:
 
     def kernel(layout: Layout, candidates: Candidates, inv_temp: Array) -> Array:
         tile, has_prior = Tile(candidates, layout), candidates.weights is not None
-        if has_prior and layout.retries_nan:  # Unlike a select, a penalty fuses into the minimum.
-            penalty = tile.if_present(tile.weighted(0), jnp.inf)
-            tile.best = candidates.signed(layout.min(candidates.signed(candidates.costs) + penalty))
+        # Any guard would split the one pass. Without them, an empty row is NaN and is run again.
+        is_unguarded = layout.retries_nan and candidates.where is None
+        if is_unguarded:
+            costs = candidates.signed(candidates.costs)
+            penalized = costs + tile.if_present(tile.weighted(0), jnp.inf) if has_prior else costs
+            tile.gap = costs - layout.min(penalized)
         else:
             tile = tile.with_absent_as_infinite()
         tile, sums = _with_sums(tile, inv_temp, normalize=False)
         exponent = _exponent(tile, inv_temp)
-        total = sums.partition if sums else _partition(tile, exp(exponent))
-        total = jnp.where(total == 0, 1, total)
+        # The abs hides the product from the sum, as in `Layout.dot`.
+        terms = jnp.abs(tile.weighted(exp(exponent))) if has_prior else exp(exponent)
+        total = sums.partition if sums else layout.inner_sum(terms)
+        total = total if is_unguarded else jnp.where(total == 0, 1, total)
         if as_logs:
-            return exponent + ((log(tile.weighted(1)) if has_prior else 0) - log(total))
-        return divide(tile.weighted(exp(exponent)) if has_prior else exp(exponent), total)
+            return (exponent + tile.log_mass if has_prior else exponent) - log(total)
+        return divide(terms, total)
 
     inv_temp = jnp.where(inv_temp >= 0, _flushed(inv_temp), jnp.nan)
     return tile.layout.with_infinite_differences(kernel, tile.candidates, inv_temp)
