@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsoftmin._backend.layout import Layout
-from jsoftmin._backend.segmented import SegmentLayout, Segments
+from jsoftmin._backend.segmented import SegmentLayout, Segments, joined
 from jsoftmin._base import checks
 from jsoftmin._base.arrays import with_rank
 from jsoftmin._base.checks import Values
@@ -23,6 +23,7 @@ from jsoftmin._criteria.criterion import Search
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import relax
+from jsoftmin._softmin.weights import weights_of
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.threshold import PER_INSTANCE, solve_batch
 
@@ -152,24 +153,23 @@ class _Ragged(Candidates):
     """Candidates whose instances are segments of the *first* axis. One more holds the padding.
 
     A row value is repeated at each entry of its segment. To `read` one off, every segment needs an
-    entry, even an empty one: those `anchors` are masked, and come last.
+    entry, even an empty one: those anchors are masked, and come last.
     """
 
     segments: Segments = dataclasses.field(kw_only=True)
 
     @classmethod
-    def of(cls, dense: Candidates, ids: Array, count: int, anchors: bool) -> "_Ragged":
+    def of(cls, dense: Candidates, ids: Array, count: int) -> "_Ragged":
         # With no entries, `dense` holds one that stands in for none.
         ids = ids.astype(jnp.int32) if ids.size else jnp.full(1, -1, jnp.int32)
         is_member = (ids >= 0) & (ids < count)
         ids = jnp.where(is_member, ids, count)
         dense = dense.only(with_rank(is_member, dense.costs.ndim))
         dense = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), dense)
-        if anchors:
-            ids = jnp.concatenate([ids, jnp.arange(count, dtype=jnp.int32)])
-            padding = [(0, count)] + [(0, 0)] * (dense.costs.ndim - 1)
-            dense = jax.tree.map(lambda x: jnp.pad(x, padding), dense)
-        return cls(**vars(dense), segments=Segments.of(ids, count + 1))
+        ids = joined(ids, jnp.arange(count, dtype=jnp.int32))
+        padding = [(0, count)] + [(0, 0)] * (dense.costs.ndim - 1)
+        dense = jax.tree.map(lambda x: jnp.pad(x, padding), dense)
+        return cls(**vars(dense), segments=Segments.of(ids, dense.where, count + 1))
 
     @property
     def layout(self) -> Layout:
@@ -184,20 +184,20 @@ class _Ragged(Candidates):
 
     def read(self, x: Array) -> Array:
         """A row value at the anchors, with one entry a segment."""
-        return jnp.broadcast_to(x, self.costs.shape)[1 - self.segments.count :]
+        return self.segments.read(jnp.broadcast_to(x, self.costs.shape))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _softmin(given: Arguments, ids: Array, inv_temp: Array, count: int, normalize: bool) -> Array:
-    ragged = _Ragged.of(given.candidates(allows_overflow=True), ids, count, anchors=True)
+    ragged = _Ragged.of(given.candidates(allows_overflow=True), ids, count)
     value = ragged.read(relax(ragged, ragged.per_instance(inv_temp), normalize=normalize).value)
     return value.astype(given.costs.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _weights(given: Arguments, ids: Array, inv_temp: Array, count: int) -> Array:
-    ragged = _Ragged.of(given.candidates(allows_overflow=True), ids, count, anchors=False)
-    weights = relax(ragged, ragged.per_instance(inv_temp), with_weights=True).weights
+    ragged = _Ragged.of(given.candidates(allows_overflow=True), ids, count)
+    weights = weights_of(ragged, ragged.per_instance(inv_temp))
     return weights[: ids.shape[0]].astype(given.costs.dtype)
 
 
@@ -213,6 +213,6 @@ def _threshold(given: Arguments, ids: Array, goal: Goal, count: int) -> Array:
     def value(ragged: Any, inv_temp: Array) -> Array:
         return ragged.read(goal.criterion.value(ragged, ragged.segments.spread(inv_temp)))
 
-    ragged = _Ragged.of(given.candidates(), ids, count, anchors=True)
+    ragged = _Ragged.of(given.candidates(), ids, count)
     criterion = goal.criterion._replace(search=search, value=value)
     return solve_batch(criterion, ragged, ragged.read(goal.tolerance(ragged)))

@@ -64,6 +64,10 @@ class Layout:
         """A row sum that serves only the terms of a later one."""
         return self.sum(x)
 
+    def count(self, where: Array, dtype: Any) -> Array:
+        """The number of true entries in each row."""
+        return self.sum(jnp.where(where, jnp.ones((), dtype), 0))
+
     def step(self, x: Array) -> Array:
         """1 where x > 0, and else 0. A NaN may give anything."""
         return (x > 0).astype(x.dtype)
@@ -97,7 +101,10 @@ class Layout:
         rows: Any,
         work: Work,
     ) -> T:
-        """Runs a kernel. If no row needs it, the result may be that of `otherwise`, or zeros."""
+        """Runs a kernel. If no row needs it, the result may be that of `otherwise`, or zeros.
+
+        Its results, and all its arguments but the first, have one value a row.
+        """
         return kernel(self, *rows)
 
     @property

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsoftmin._backend.barriers import as_unknown, or_zeros
+from jsoftmin._backend.barriers import as_unknown, computed_once, or_zeros
 from jsoftmin._backend.layout import Layout, Work
 
 T = TypeVar("T")
@@ -19,10 +19,19 @@ T = TypeVar("T")
 _USUAL_TERMS, _MOST_TERMS = 28, 64
 
 
+def joined(first: Array, second: Array) -> Array:
+    """`jnp.concatenate`, which on a CPU can take fifty times as long as this."""
+    whole = as_unknown(jnp.empty_like(first, shape=(len(first) + len(second), *first.shape[1:])))
+    return whole.at[: len(first)].set(first).at[len(first) :].set(second)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """`count` segments of `bins` bins each. `slots` has the bin of each entry of the first axis."""
+    """`count` segments of `bins` bins each. `slots` has the bin of each entry of the first axis.
+
+    The last segment is padding. The last entries are *anchors*: one for each of the others.
+    """
 
     slots: Array
     is_crowded: Array
@@ -30,14 +39,18 @@ class Segments:
     bins: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, ids: Array, count: int) -> "Segments":
-        """Takes int32 ids below `count`. The last segment is padding, whose sums do not matter."""
+    def of(cls, ids: Array, where: Array, count: int) -> "Segments":
+        """Takes int32 ids below `count`, and the mask of the entries that will be summed."""
         (size,) = ids.shape
         # An odd number of bins keeps ids that repeat every 2**k entries from sharing one.
         bins = -(-size // (_USUAL_TERMS * count)) | 1 if isinstance(size, int) else 1
         slots = as_unknown(ids) * bins + lax.rem(lax.iota(jnp.int32, size), jnp.int32(bins))
-        loads = jax.ops.segment_sum(jnp.ones(size, jnp.float32), slots, count * bins)
-        return cls(slots, loads[:-bins].max() > _MOST_TERMS, count, bins)
+        loads = jax.ops.segment_sum(where.astype(jnp.int32), slots, count * bins)
+        return cls(slots, loads.max(initial=0) > _MOST_TERMS, count, bins)
+
+    def read(self, x: Array) -> Array:
+        """Undoes `spread`."""
+        return x if x.shape[0] == 1 else x[1 - self.count :]
 
     def spread(self, x: Array) -> Array:
         """From one value a segment to one an entry. An axis of length 1 broadcasts as it is."""
@@ -84,15 +97,25 @@ class SegmentLayout(Layout):
     axis: int = 0
 
     def min(self, x: Array) -> Array:
-        return self.segments.spread(self.segments.into_bins(jax.ops.segment_min, x).min(1))
+        return self._stored(self.segments.into_bins(jax.ops.segment_min, x).min(1))
 
     def max(self, x: Array) -> Array:
-        return self.segments.spread(self.segments.into_bins(jax.ops.segment_max, x).max(1))
+        return self._stored(self.segments.into_bins(jax.ops.segment_max, x).max(1))
+
+    def _stored(self, x: Array) -> Array:
+        """`spread`, kept apart from the exp that follows, which would else not be vectorised."""
+        spread = functools.partial(self.segments.spread, x)
+        return spread() if self.is_linear or x.ndim > 1 else computed_once(spread)
 
     def sum(self, x: Array) -> Array:
         plain, careful = self.segments.sums, self.segments.careful_sums
         sums = plain(x) if self.is_linear else lax.cond(self.segments.is_crowded, careful, plain, x)
         return self.segments.spread(sums.sum(1))
+
+    def count(self, where: Array, dtype: Any) -> Array:
+        return self.segments.spread(
+            self.segments.sums(where.astype(jnp.int32)).sum(1).astype(dtype)
+        )
 
     def only_if(
         self,
@@ -102,7 +125,15 @@ class SegmentLayout(Layout):
         rows: Any,
         work: Work,
     ) -> T:
-        run = functools.partial(kernel, self, *rows)
+        # A branch stores what passes in and out, so row values pass with one entry a segment.
+        read, spread = (
+            functools.partial(jax.tree.map, f) for f in (self.segments.read, self.segments.spread)
+        )
+        is_needed, values = jnp.any(read(needed)), read(rows[1:])
+
+        def branch(f: Callable[..., T]) -> Callable[[], T]:
+            return lambda: read(f(self, rows[0], *spread(values)))
+
         if otherwise is None:
-            return or_zeros(jnp.any(needed), run)
-        return lax.cond(jnp.any(needed), run, functools.partial(otherwise, self, *rows))
+            return spread(or_zeros(is_needed, branch(kernel)))
+        return spread(lax.cond(is_needed, branch(kernel), branch(otherwise)))

@@ -137,7 +137,10 @@ class Tile:
         """The sum of the mass; 1 if there is none."""
         if self.mass is None:
             return jnp.asarray(self.length, self.dtype)
-        total = self.layout.sum(self.mass)
+        if self.candidates.weights is None:
+            total = self.layout.count(self.candidates.where, self.dtype)
+        else:
+            total = self.layout.sum(self.mass)
         return jnp.where(total == 0, 1, total)
 
     @cached_property
