@@ -142,7 +142,7 @@ class Arguments:
 
     def check_per_instance(self, name: str, value: Values, least: float, rule: str) -> Any:
         if type(value) is float and least <= value < 1e38:  # The usual case, and far faster.
-            return np.asarray(value, checks.working_dtype(self.costs.dtype))
+            return checks.working_dtype(self.costs.dtype).type(value)
         array = checks.as_real(name, value)
         if array.ndim:
             checks.check_broadcasts(name, array.shape, self.batch_shape, "the batch shape")
