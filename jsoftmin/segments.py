@@ -12,17 +12,19 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jsoftmin._backend.layout import Layout
 from jsoftmin._backend.segmented import SegmentLayout, Segments, joined
 from jsoftmin._base import checks
-from jsoftmin._base.arrays import with_rank
+from jsoftmin._base.arrays import along_axis, with_rank
 from jsoftmin._base.checks import Values
 from jsoftmin._criteria.criterion import Search
-from jsoftmin._softmin.arguments import Arguments, check_arguments
+from jsoftmin._softmin.arguments import Arguments, check_arguments, would_round
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import relax
+from jsoftmin._softmin.prior import LogWeights, has_weight, line_up, one_prior
 from jsoftmin._softmin.weights import weights_of
 from jsoftmin._threshold.goal import Goal, check_goal
 from jsoftmin._threshold.threshold import PER_INSTANCE, solve_batch
@@ -53,7 +55,7 @@ def softmin(
       num_segments: The number of segments, a static integer.
       weights: The prior, normalised within each segment. It has length n, or broadcasts to `costs`.
       log_weights: As in `jsoftmin.softmin`.
-      where: A Boolean mask that broadcasts to `costs`.
+      where: A Boolean mask, shaped likewise.
       maximize: As in `jsoftmin.softmin`.
       normalize: As in `jsoftmin.softmin`. N is the size of the segment.
 
@@ -68,8 +70,8 @@ def softmin(
       2.313 -inf 901.313
     """
     options = weights, log_weights, where, maximize, normalize
-    given, ids, outline = _check(costs, segment_ids, num_segments, options)
-    return _softmin(given, ids, outline.check_inv_temp(inv_temp), num_segments, bool(normalize))
+    given, ids, count, outline = _check(costs, segment_ids, num_segments, options, keep_level=True)
+    return _softmin(given, ids, outline.check_inv_temp(inv_temp), count, bool(normalize))
 
 
 def gibbs_weights(
@@ -93,8 +95,8 @@ def gibbs_weights(
       [0.5 1.  0.5 0. ]
     """
     options = weights, log_weights, where, maximize, True
-    given, ids, outline = _check(costs, segment_ids, num_segments, options)
-    return _weights(given, ids, outline.check_inv_temp(inv_temp), num_segments)
+    given, ids, count, outline = _check(costs, segment_ids, num_segments, options)
+    return _weights(given, ids, outline.check_inv_temp(inv_temp), count)
 
 
 @checks.refuses(**PER_INSTANCE)
@@ -123,28 +125,61 @@ def threshold(
       6.92 0.00
     """
     options = weights, log_weights, where, maximize, normalize
-    given, ids, outline = _check(costs, segment_ids, num_segments, options)
+    given, ids, count, outline = _check(costs, segment_ids, num_segments, options)
     goal = check_goal(outline, tol, rtol, criterion, normalize)
-    return _threshold(given, ids, goal, num_segments)
+    return _threshold(given, ids, goal, count)
 
 
 def _check(
-    costs: Values, segment_ids: Values, num_segments: int, options: tuple[Any, Any, Any, bool, bool]
-) -> tuple[Arguments, Array, Arguments]:
-    """The arguments, the ids, and the outline of a dense batch with the same instances."""
-    given = check_arguments(costs, 0, *options, keep_level=True)
+    costs: Values,
+    segment_ids: Values,
+    num_segments: int,
+    options: tuple[Any, Any, Any, bool, bool],
+    keep_level: bool = False,
+) -> tuple[Arguments, Any, int, Arguments]:
+    """The arguments, the ids, their count, and the outline of a dense batch of the segments."""
+    weights, log_weights, where, maximize, normalize = options
+    array, prior = checks.as_real("costs", costs), one_prior(weights, log_weights)
     count = checks.static_integer("num_segments", num_segments, 1)
     ids = checks.as_integers("segment_ids", segment_ids, "Number the segments from 0.")
-    size, *features = given.costs.shape
-    if ids.shape != (size,):
+    if not array.ndim or ids.shape != array.shape[:1]:
         raise ValueError(
-            f"segment_ids has shape {ids.shape}, and costs {given.costs.shape}. Give one id for "
+            f"segment_ids has shape {ids.shape}, and costs {array.shape}. Give one id for "
             "each entry of the first axis of costs."
         )
     if ids.dtype.itemsize > 4:  # An id beyond int32 must not wrap round into the range.
         ids = (ids.clip(max=count) * (ids >= 0) - (ids < 0)).astype(jnp.int32)
-    like: Any = jax.ShapeDtypeStruct((size, count, *features), given.costs.dtype)
-    return given, ids, dataclasses.replace(given, costs=like)
+    if where is not None:
+        where = along_axis(checks.as_real("where", where), 0, array.ndim)
+    mask = checks.check_mask(where, array.shape, "costs")
+
+    is_rounded = not keep_level and would_round(array)
+    if (is_rounded or prior is not None) and not any(map(checks.is_traced, (ids, mask))):
+        known = np.asarray(ids)
+        mask = along_axis((known >= 0) & (known < count), 0, array.ndim) & np.asarray(
+            True if mask is None else mask
+        )
+        relative = functools.partial(_from_best, known.clip(0, count - 1), count)
+        if isinstance(prior, LogWeights) and would_round(prior.values):
+            logs = line_up("log_weights", prior.values, 0, array.shape)
+            prior = LogWeights(relative(logs, mask, True))
+        if is_rounded and not any(map(checks.is_traced, jax.tree.leaves(prior))):
+            counts = True if prior is None else np.asarray(has_weight(prior))
+            counts = line_up("weights", np.asarray(counts), 0, array.shape)
+            array = relative(array, mask & counts, maximize)
+    given = check_arguments(array, 0, prior, None, mask, maximize, normalize, keep_level=True)
+    like: Any = jax.ShapeDtypeStruct((len(ids), count, *array.shape[1:]), given.costs.dtype)
+    return given, ids, count, dataclasses.replace(given, costs=like)
+
+
+def _from_best(ids: Any, count: int, x: Any, present: Any, maximize: bool) -> np.ndarray:
+    """Each number less its segment's best, so that rounding a large offset loses no gap."""
+    x = x if x.dtype.kind == "f" else x.astype(np.longdouble)
+    extreme, worst = (np.maximum, -np.inf) if maximize else (np.minimum, np.inf)
+    finite = np.where(present & np.isfinite(x), x, worst)
+    best = np.full((count, *finite.shape[1:]), worst, finite.dtype)
+    extreme.at(best, ids, finite)
+    return x - np.where(np.isfinite(best), best, 0)[ids]
 
 
 @jax.tree_util.register_dataclass

@@ -117,7 +117,7 @@ def test_the_stored_checkpoints_still_load(name, kind, inv_temp):
 def test_it_converts_to_linen():
     module = nnx.bridge.to_linen(SoftMin, anneal_steps=800)
     variables = module.init(jax.random.key(0), np.zeros_like(draw()))
-    values, variables = module.apply(variables, draw(), mutable=True)
+    values, variables = module.apply(variables, draw(), mutable=["TemperatureStat"])
     assert_array_equal(values, train(draw())[0])
     frozen = module.apply(variables, draw(), use_running_average=True)
     assert_allclose(frozen, values, atol=1e-6)

@@ -132,3 +132,20 @@ def test_bad_arguments(change, error, message):
         segments.softmin(
             [1, 2], **{"segment_ids": [0, 1], "inv_temp": 1, "num_segments": 3} | change
         )
+
+
+def test_each_segment_keeps_its_gaps_under_its_own_offset():
+    ids, options = [0, 0, 1, 1, 1, -1], {"num_segments": jnp.int32(2), "where": np.arange(6) != 4}
+    near, far = np.float32([0, 1, 0, 1, 0, 0]), np.array([0, 1, 2**31, 2**31 + 1, 0, 0])
+    weights = segments.gibbs_weights(near, ids, 1.0, **options)
+    for costs in far, far + 0.1:
+        assert_allclose(segments.gibbs_weights(costs, ids, 1.0, **options), weights, 1e-6)
+        assert_allclose(segments.threshold(costs, ids, 0.1, **options), 6.9216, 1e-4)
+    logs = np.r_[-far[:5], nan]  # The padding may hold anything.
+    found = segments.gibbs_weights(0 * near, ids, 1.0, log_weights=logs, **options)
+    assert_allclose(found, weights, 1e-6)
+
+
+def test_a_vector_masks_entries_and_not_features():
+    found = segments.softmin([[1, 2], [0, 0]], [0, 0], 1.0, num_segments=1, where=[True, False])
+    assert_array_equal(found, [[1, 2]])

@@ -106,7 +106,7 @@ def conformal_rank(n: Any, alpha: Any, *, confidence: Any = None) -> int | Array
     is_number = known.ndim == 0 and not isinstance(n, jax.Array) and not level.shape
     if is_number and confidence is None and not checks.is_traced(alpha):
         size = operator.index(n) + 1
-        return size - math.floor(_as_meant(alpha) * size)
+        return size - math.floor(as_meant(alpha) * size)
     most = int(known.max(initial=0))
     check_count(most)
     rank = _rank(known.astype(np.int32), level, 2 ** most.bit_length())
@@ -132,7 +132,7 @@ def required_instances(
       >>> jsm.required_instances(0.1), jsm.required_instances(0.1, confidence=0.95)
       (9, 29)
     """
-    level, coverage = check_level(alpha, confidence), 1 - _as_meant(alpha)
+    level, coverage = check_level(alpha, confidence), 1 - as_meant(alpha)
     if slack is not None and not slack > 0:
         raise ValueError(
             f"slack must be positive, got {slack}. For 90% to 91% coverage, pass 0.01."
@@ -181,7 +181,7 @@ def check_alpha(alpha: Any) -> Any:
     """A scalar α as the digits that `rank_at` takes; all 0 if it is traced and outside (0, 1)."""
     if checks.is_traced(alpha):
         return _traced_digits(checks.as_scalar("alpha", alpha))
-    scaled = min(math.ceil(_as_meant(alpha) * _BASE**_DIGITS), _BASE**_DIGITS - 1)
+    scaled = min(math.ceil(as_meant(alpha) * _BASE**_DIGITS), _BASE**_DIGITS - 1)
     return np.frombuffer(scaled.to_bytes(2 * _DIGITS, "big"), ">u2").astype(np.uint32)
 
 
@@ -240,7 +240,7 @@ def _from_digits(digits: Array, dtype: DTypeLike) -> Array:
     return jnp.sum(digits[:-1].astype(dtype) * places)
 
 
-def _as_meant(alpha: Any) -> Fraction:
+def as_meant(alpha: Any) -> Fraction:
     """The shortest decimal that gives α in its own type, as typed or as 1 − coverage."""
     if not isinstance(alpha, Fraction):
         alpha = np.asarray(checks.as_scalar("alpha", alpha))[()]

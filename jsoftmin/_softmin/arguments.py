@@ -178,7 +178,7 @@ def check_arguments(
         )
     axis, weights = checks.as_axes(axis, array.shape), one_prior(weights, log_weights)
     mask = checks.check_mask(where, array.shape, "costs")
-    if keep_level or not _would_round(array):
+    if keep_level or not would_round(array):
         array = as_floats("costs", array)
         prior = check_prior(weights, array, axis, mask, normalize)
         return Arguments(array, prior, mask, axis, bool(maximize))
@@ -193,7 +193,8 @@ def check_arguments(
     return Arguments(as_floats("costs", array), prior, mask, axis, bool(maximize))
 
 
-def _would_round(costs: Any) -> bool:
+def would_round(costs: Any) -> bool:
+    """Whether this is a NumPy array that JAX's float type cannot hold exactly."""
     if isinstance(costs, jax.Array) or (dtype := checks.float_type(costs.dtype)) == costs.dtype:
         return False
     with np.errstate(over="ignore", invalid="ignore"):

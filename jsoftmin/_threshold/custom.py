@@ -53,7 +53,8 @@ def custom_threshold(
     Returns:
       One Λ an instance. If the root lies beyond an end of the bracket, the result is that end if it
       is 0 or inf, and else NaN. An error of NaN counts as too large at an end of 0 or inf, where
-      many formulas are undefined. At any other end it gives NaN.
+      many formulas are undefined. At any other end it gives NaN, as does an error that is
+      seen to move against `rises`.
 
     Examples:
       >>> import jsoftmin as jsm
@@ -190,5 +191,6 @@ def _search(error: Callable[[Array], Array], tol: Array, low: Array, high: Array
     known = jnp.where(at_high >= target, high, -1)
     known = jnp.where(at_low <= tol, jnp.where(low == 0, 0, known), known)
     has_root = (at_high <= tol) & ((at_low >= target) | (low == 0))
-    otherwise = jnp.where(is_open & (at_high > tol), jnp.inf, jnp.full_like(tol, jnp.nan))
+    is_beyond = is_open & (at_high > tol) & ~(at_low <= tol)  # Else it moves the wrong way.
+    otherwise = jnp.where(is_beyond, jnp.inf, jnp.full_like(tol, jnp.nan))
     return Search(probe, high, jnp.where(has_root, known, otherwise))

@@ -14,7 +14,9 @@ from jsoftmin._threshold.threshold import solve_batch
 # A penalty's excess is over this many times the mean excess of the batch's cheaper costs.
 JUMP = 200.0
 
-_REAL_GAPS_ONE_IN = 8  # This many instances must have two candidates that are not penalties.
+# One instance in this many must have two candidates that are not penalties. With a higher number,
+# two nearly equal candidates that seldom win would make all the others look like penalties.
+_REAL_GAPS_ONE_IN = 4
 _INSTANCES_TO_DOUBLE = 64  # So fast does a jump in all the costs come to be believed.
 
 

@@ -14,9 +14,10 @@ from jax.typing import ArrayLike
 from jsoftmin._backend.mesh import AxisName, axis_names
 from jsoftmin._base import checks
 from jsoftmin._base.checks import Axis, Values
+from jsoftmin._base.margins import noise
 from jsoftmin._criteria import get_criterion
 from jsoftmin._criteria.criterion import Criterion
-from jsoftmin._quantile.rank import check_alpha, required_instances
+from jsoftmin._quantile.rank import as_meant, check_alpha, required_instances
 from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._threshold.goal import Goal, check_goal
 
@@ -41,8 +42,10 @@ class _Schedule:
 
     def positive_at(self, step: Array) -> Array:
         """Many schedules end at 0, which stands for the limit of a tiny tolerance."""
-        value = jnp.asarray(self.at(step.astype(jnp.int32)))
-        return jnp.where(value == 0, checks.least_tol(np.float32), value)
+        value, first = (jnp.asarray(self.at(x)) for x in (step.astype(jnp.int32), 0))
+        # Once compiled, a schedule may pass 0 by the rounding of its first value.
+        is_zero = (value <= 0) & (value >= -noise(np.float32) * first)
+        return jnp.where(is_zero, checks.least_tol(np.float32), value)
 
 
 @jax.tree_util.register_dataclass
@@ -225,7 +228,7 @@ def _check_window(window: int | None, alpha: float | Fraction) -> int:
     if window is None:
         return max(_WINDOW, int(_WINDOW_MISSES / alpha))
     window = checks.static_integer("window", window)
-    if window * alpha < 1 - alpha:
+    if (window + 1) * as_meant(alpha) < 1:
         with jax.ensure_compile_time_eval():
             least = required_instances(alpha)
         raise ValueError(f"window must be at least {least} for alpha={alpha}, got {window}.")

@@ -13,6 +13,7 @@ from jsoftmin._backend.elementary import exp, log
 from jsoftmin._backend.rounding import rounded
 from jsoftmin._base import checks
 from jsoftmin._base.export import exportable
+from jsoftmin._quantile.rank import as_meant
 from jsoftmin.layer._settings import Settings
 
 VERSION = 2
@@ -154,8 +155,9 @@ def _given_tolerances(settings: Settings, state: State) -> dict[int, Array]:
 
 def _checksum(settings: Settings) -> int:
     """Of the static settings that bear on the guarantee. Stored states rely on this very text."""
+    alpha = float(as_meant(settings.alpha))
     text = (
-        f"{settings.criterion} {settings.normalize} {float(settings.alpha)} {settings.axis} "
+        f"{settings.criterion} {settings.normalize} {alpha} {settings.axis} "
         f"{settings.maximize} {settings.anneals} {settings.tol is None} {settings.rtol is None}"
     )
     return zlib.crc32(text.encode()) % 2**30 + 2**30

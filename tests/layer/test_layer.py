@@ -214,6 +214,14 @@ def test_a_schedule_that_ends_at_zero_ends_at_the_minimum():
     chosen = layer.configure(rtol=optax.linear_schedule(0.2, 0, 1), window=ROWS)
     values, _ = train(draw(), chosen, after(1, draw(), chosen))
     assert_array_equal(values, draw().min(-1))
+    overshoots = layer.configure(rtol=lambda step: 0.2 - 0.20000002 * step, window=ROWS)
+    assert_array_equal(train(draw(), overshoots, after(1, draw(), overshoots))[0], values)
+
+
+def test_alpha_is_the_decimal_that_was_meant():
+    assert layer.configure(alpha=1 - 0.9, window=9).window == 9
+    state = certify(draw(), RELATIVE)[1]
+    assert layer.kind(layer.configure(rtol=RTOL, alpha=1 - 0.9), state) == "certified"
 
 
 @pytest.mark.parametrize("kind", [np.float64, np.int64])

@@ -94,6 +94,12 @@ def test_ordinary_gaps_are_no_penalties(rng):
     assert_allclose(running(some_flat), running(draw()), rtol=0.2)
 
 
+def test_near_twins_make_no_penalties_of_the_rest():
+    exact, near = (np.hstack([draw()[:, :7], draw()[:, :1] + x]) for x in np.float32([0, 1e-6]))
+    assert_allclose(np.log2(temperatures(near) / temperatures(exact))[[0, 2, 3]], 0, atol=1)
+    assert_allclose(after(10, near, SHORT).inv_temp, after(10, exact, SHORT).inv_temp, rtol=0.5)
+
+
 def test_the_guard_never_loosens_on_heavy_tails(rng):
     shares = []
     for _ in range(100):

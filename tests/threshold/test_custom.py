@@ -142,6 +142,10 @@ def test_ends_and_traced_nonsense():
         assert_allclose(jax.jit(f)(*cases.T[:4]), cases[:, 4], 1e-4)
 
 
+def test_an_error_that_moves_the_wrong_way_has_no_root():
+    assert np.isnan(jsm.custom_threshold(lambda x: x, 0.3))
+
+
 def test_an_error_that_rises(dtype):
     cases = [  # tol, low, high, scale, Λ
         [0.5, 0, INF, 1, 1],
