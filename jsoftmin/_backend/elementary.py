@@ -22,7 +22,7 @@ from jsoftmin._backend import tpu
 
 def _twin(plain: Primitive, on_tpu: Callable[..., Array]) -> Primitive:
     """An elementwise primitive with the types and values of `plain`, but for its TPU code."""
-    on_tpu = jax.jit(on_tpu)  # Traced once for each shape.
+    on_tpu = jax.jit(on_tpu, inline=True)  # Traced once for each shape.
 
     def for_tpu(*operands: Array, **params: Any) -> Array:
         is_float32 = operands[0].dtype == jnp.float32

@@ -9,10 +9,10 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jsoftmin._backend.elementary import exp, expm1
-from jsoftmin._base.arrays import horner
+from jsoftmin._base.arrays import horner, reduce_jointly
 
 
 class Sums(NamedTuple):
@@ -42,8 +42,8 @@ def merged_sums(
     mass = zero + (1 if mass is None else mass)
     leaves = Sums(costs, zero + inv_temp, mass, zero, zero)
     nothing = Sums(*(jnp.asarray(x, costs.dtype) for x in (jnp.inf, 0, 0, 0, 0)))
-    found = lax.reduce(
-        leaves, nothing, functools.partial(_merge, normalize, scale), (axis % costs.ndim,)
+    found = reduce_jointly(
+        leaves, nothing, functools.partial(_merge, normalize, scale), axis % costs.ndim
     )
     return Sums(*(jnp.expand_dims(x, axis) for x in found))
 

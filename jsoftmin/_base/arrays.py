@@ -1,10 +1,11 @@
 """Small functions of arrays that several formulas share."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 T = TypeVar("T")
 
@@ -22,6 +23,15 @@ def along_axis(x: Any, axis: Any, rank: int) -> Any:
 def choose(condition: Array, new: T, old: T) -> T:
     """`jnp.where` for a whole pytree."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def reduce_jointly(operands: T, starts: T, combine: Callable[[T, T], T], axis: int) -> T:
+    """`lax.reduce` of a pytree, with all the calls in `combine` inlined.
+
+    XLA does not drop an unused reduction that holds a call, and then crashes on it.
+    """
+    with jax.disable_jit():
+        return lax.reduce(operands, starts, combine, (axis,))
 
 
 def horner(coefficients: list[float], u: Array) -> Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsoftmin._base.arrays import reduce_jointly
 from jsoftmin._base.autodiff import keep_rule
 
 
@@ -43,7 +44,7 @@ def _total(start: Sum, terms: Array) -> Sum:
     zero = jnp.zeros((), terms.dtype)
     # One reduction yields both halves. As two fusions, each would recompute the terms, and a
     # term that FMA rounds differently in the two would cost a whole ulp of the sum.
-    return lax.reduce(Sum(values, residuals), Sum(zero, zero), _add, (0,))
+    return reduce_jointly(Sum(values, residuals), Sum(zero, zero), _add, 0)
 
 
 @_total.defjvp

@@ -47,8 +47,9 @@ def _weights_jvp(
     if log:
         p = exp(result) if candidates.weights is None else weights_of(*primals)
     if candidates.weights is not None:  # A zero weight still has a second derivative.
-        unmasked = True if candidates.where is None else candidates.where
-        counts |= jnp.isfinite(candidates.costs) & unmasked
+        counts |= jnp.isfinite(candidates.costs)
+    if candidates.where is not None:
+        counts &= candidates.where
 
     is_hard, layout, tangent = inv_temp == jnp.inf, candidates.layout, jnp.zeros_like(p)
     scale = 1 if log else p
@@ -57,5 +58,6 @@ def _weights_jvp(
         tangent -= rate * scale * centred(layout, p, jnp.where(counts, d_costs, 0))
     if is_moving(d_inv_temp):
         excess = finite_excess(candidates, Tile(lax.stop_gradient(candidates)).best)
-        tangent -= jnp.where(is_hard, 0, scale * (excess - layout.sum(p * excess))) * d_inv_temp
+        excess = jnp.where(is_hard, 0, excess)
+        tangent -= scale * (excess - layout.sum(p * excess)) * d_inv_temp
     return result, jnp.where(result == -jnp.inf, 0, tangent) if log else tangent

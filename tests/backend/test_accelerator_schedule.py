@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 
 import jsoftmin as jsm
+from jsoftmin import geometry
 from jsoftmin._backend import accelerator
 from tests import geometries, oracle
 from tests.backend import emulation
@@ -90,6 +92,16 @@ def test_stragglers_are_finished(shape, rng, small_tiles, monkeypatch):
     monkeypatch.setattr(accelerator, "_STEPS_IF_CHEAP", 2)
     costs = geometries.mixed(rng, *shape)
     assert_allclose(jsm.threshold(costs, 0.1), oracle.thresholds(costs, 0.1), 1e-3, 1e-3)
+
+
+def test_a_gradient_that_leaves_a_reduction_unused_compiles(rng):
+    costs, slope = (
+        rng.random((4, 30), np.float32),
+        jax.grad(lambda x: geometry.entropy(x, 2.0).sum()),
+    )
+    p = softmax(-2 * np.float64(costs), -1)
+    expected = 2 * p * (np.log(p) - (p * np.log(p)).sum(-1, keepdims=True))
+    assert_allclose(jax.jit(slope)(costs), expected, 1e-4, 1e-7)
 
 
 @pytest.mark.slow

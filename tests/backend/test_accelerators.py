@@ -116,6 +116,8 @@ def test_values_and_gradients_export_for_accelerators(f):
     assert not re.search(r"stablehlo\.(log|log_plus_one|logistic) .*f32>", for_tpu)
     # JAX puts an unused plain exp before each accurate one.
     assert not re.search(r"stablehlo\.exponential[^{\n]*f32>\n(?!.*HIGHEST)", for_tpu)
+    for reducer in re.findall(r"reducer\(.*?stablehlo\.return", text + for_tpu, re.DOTALL):
+        assert "call @" not in reducer, "XLA crashes on this if its results are unused"
     assert not re.search("callback|infeed|outfeed", text)
     assert not re.search(r"\d\dxf64>", text), "an array of float64"
     assert not re.search(r"dynamic_slice.*\(tensor<100003x50x", text), "a loop over tiles"

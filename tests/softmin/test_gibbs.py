@@ -186,3 +186,11 @@ def test_derivatives_without_a_prior(name, dtype):
         [*([*COSTS, x] for x in (0, 1e-5, 0.7, 12)), [1, 1, 2, 3]],
         dtype,
     )
+
+
+@pytest.mark.parametrize("f", [jsm.gibbs_weights, jsm.log_gibbs_weights])
+def test_a_nan_reaches_every_gradient_of_its_instance_but_a_masked_cost(f):
+    slopes = jax.jit(jax.grad(lambda *x: f(*x, where=np.arange(3) < 2)[0], (0, 1)))
+    for inv_temp in 1.0, inf:
+        by_costs, by_inv_temp = slopes(np.float32([0, nan, 1]), inv_temp)
+        assert_array_equal([*by_costs, by_inv_temp], [nan, nan, 0, nan])
