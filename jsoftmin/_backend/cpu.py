@@ -156,21 +156,22 @@ def on_cpu(kernel: Callable[..., T], rows: Any, work: Work, axis: int = -1) -> T
         results = _side_by_side(kernel, flatten_rows(rows, axis), work)
         return jax.tree.map(lambda x: x.reshape(*shape[:axis], -1, *shape[axis + 1 :]), results)
     short = shape[-1] < _short_row(work)
-    if short and work.loops and math.prod(shape[:-1]) >= _STRAGGLERS_FROM_ROWS:
-        return _stragglers_apart(kernel, rows)
+    least = _STRAGGLERS_FROM_ROWS // (8 if work.steps_vary else 1)
+    if work.loops and (short or work.steps_vary) and math.prod(shape[:-1]) >= least:
+        return _stragglers_apart(kernel, rows, transpose=short)
     if short or _needs_tiles(work):
         return _in_tiles(kernel, rows, transpose=short)
     return _from_memory(kernel, -1, rows)
 
 
-def _stragglers_apart(kernel: Callable[..., Any], rows: Any) -> Any:
+def _stragglers_apart(kernel: Callable[..., Any], rows: Any, *, transpose: bool) -> Any:
     """Stops the loop when few rows are left, then runs those again, gathered into batches."""
     *batch, _ = shape_of(rows)
     rows = flatten_rows(rows)
     results = _in_tiles(
         lambda layout, *tile: kernel(dataclasses.replace(layout, leaves_stragglers=True), *tile),
         rows,
-        transpose=True,
+        transpose=transpose,
     )
     size = batch_rows(min(len(results) // 128, _FEW_ELEMENTS))
     results = finish_stragglers(lambda picked: on_cpu(kernel, picked, Work()), rows, results, size)

@@ -23,6 +23,7 @@ class Work(NamedTuple):
       output_is_elementwise: Whether it returns an array as large as its input.
       branches: Whether it calls `Layout.only_if` or selects between large arrays.
       loops: Whether it iterates, and returns the result of `Layout.finish_rows` with its sign.
+      steps_vary: Whether some rows often need twice as many steps as most.
       is_masked: Whether it first writes over the entries that a mask or prior leaves out.
       stored_as: The half-precision type in memory that its first array was widened from, if any.
     """
@@ -31,6 +32,7 @@ class Work(NamedTuple):
     output_is_elementwise: bool = False
     branches: bool = True
     loops: bool = False
+    steps_vary: bool = False
     is_masked: bool = False
     stored_as: Any = None
 

@@ -42,6 +42,7 @@ class Criterion(NamedTuple):
       is_floor: Whether the value must be at least the tolerance, not at most.
       largest_tol: The largest tolerance that makes sense.
       takes_prior: False if a prior would keep the value from being monotone.
+      steps_vary: Whether some roots often take twice as many steps as most. It affects only speed.
     """
 
     value: Callable[[Candidates, Array], Array]
@@ -53,6 +54,7 @@ class Criterion(NamedTuple):
     is_floor: bool = False
     largest_tol: float = math.inf
     takes_prior: bool = True
+    steps_vary: bool = False
 
     def is_met(self, value: Array, tol: Array) -> Array:
         """Compares a value with the tolerance."""

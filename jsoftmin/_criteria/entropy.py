@@ -63,4 +63,5 @@ ENTROPY = Criterion(
     limits_above=True,
     is_floor=True,
     takes_prior=False,
+    steps_vary=True,
 )

@@ -76,7 +76,8 @@ def solve_tile(criterion: Criterion, tile: Tile, tol: Array) -> Array:
 
 def solve_batch(criterion: Criterion, candidates: Candidates, tol: Array) -> Array:
     """The thresholds of a batch, with their derivatives."""
-    roots = candidates.map(functools.partial(solve_tile, criterion), tol, loops=True)
+    kernel = functools.partial(solve_tile, criterion)
+    roots = candidates.map(kernel, tol, loops=True, steps_vary=criterion.steps_vary)
     roots = divide(1, roots) if criterion.limits_above else roots
     return as_root(criterion.value, candidates, tol, roots)
 

@@ -47,12 +47,12 @@ def test_the_root_is_on_the_safe_side(criterion, length, weighted, dtype, rng):
 
 
 @pytest.mark.slow_except("ess")
-@pytest.mark.parametrize("criterion", ["regret", "ess"])
-def test_rows_solved_apart_agree_with_the_rest(criterion, rng, small_tiles):
-    costs, tol = (
-        geometries.mixed(rng, 4400, 5),
-        rng.uniform(0.25, 0.6, 4400) / (1 + 9 * (criterion == "regret")),
-    )
+@pytest.mark.parametrize(
+    ("criterion", "shape"), [("regret", (4400, 5)), ("ess", (4400, 5)), ("entropy", (600, 70))]
+)
+def test_rows_solved_apart_agree_with_the_rest(criterion, shape, rng, small_tiles):
+    costs = geometries.mixed(rng, *shape)
+    tol = rng.uniform(0.25, 0.6, len(costs)) / (1 + 9 * (criterion == "regret"))
     halves = [jsm.threshold(costs[i::2], tol[i::2], criterion=criterion) for i in (0, 1)]
     roots = jsm.threshold(costs, tol, criterion=criterion)
     assert jsm.coverage(costs, roots, tol, criterion=criterion) == 1
