@@ -117,18 +117,22 @@ TARGETS = {
 }
 
 
+def summary(call, ratios):
+    worst, mean = min(ratios, key=ratios.get), geometric_mean(ratios.values())
+    return {"call": call, "geometric mean": mean, "worst": ratios[worst], "at": str(worst[1])}
+
+
 def measure():
     for target, (pairs, cases) in TARGETS.items():
         ratios = {}
         for case in cases:
             for way, (ours, theirs) in pairs(case):
                 for a, b in zip(*(jax.tree.leaves(f()) for f in (ours, theirs)), strict=True):
-                    if pairs is not masks:
-                        np.testing.assert_allclose(
-                            a, b, 1e-2, 1e-2 * np.ptp(np.nan_to_num(b, neginf=0)) + 1e-4
-                        )
+                    if pairs is not masks:  # That job's two sides compute different things.
+                        slack = 1e-2 * np.ptp(np.nan_to_num(b, neginf=0)) + 1e-4
+                        np.testing.assert_allclose(a, b, 1e-2, slack)
                 seconds = timing.race({"ours": ours, "theirs": theirs}, rounds=3)
-                ratios[f"{case} {way}"] = seconds["theirs"] / seconds["ours"]
-        worst = min(ratios, key=ratios.get)
-        mean = geometric_mean(ratios.values())
-        yield {"call": target, "geometric mean": mean, "worst": ratios[worst], "at": worst}
+                ratios[way, case] = seconds["theirs"] / seconds["ours"]
+        yield summary(f"**{target}**", ratios)
+        for way in dict.fromkeys(way for way, _ in ratios if way):
+            yield summary(way, {key: x for key, x in ratios.items() if key[0] == way})

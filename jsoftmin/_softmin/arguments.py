@@ -198,7 +198,8 @@ def would_round(costs: Any) -> bool:
     if isinstance(costs, jax.Array) or (dtype := checks.float_type(costs.dtype)) == costs.dtype:
         return False
     with np.errstate(over="ignore", invalid="ignore"):
-        return not np.array_equal(costs.astype(dtype).astype(costs.dtype), costs)
+        parts = costs.flat[:8], costs  # The first few nearly always settle it.
+        return any((x.astype(dtype).astype(x.dtype) != x).any() for x in parts)
 
 
 def _from_best(costs: np.ndarray, axis: Axis, present: Any, maximize: bool) -> np.ndarray:
