@@ -13,16 +13,16 @@ from jax import Array, lax
 from jsoftmin._backend.barriers import as_unknown
 from jsoftmin._backend.layout import Layout, Work
 from jsoftmin._backend.merging import Sums, merged_sums
-from jsoftmin._backend.passes import in_passes
+from jsoftmin._backend.passes import count_wide_steps, in_passes
 from jsoftmin._backend.shards import can_gather_rows, each_shard
 from jsoftmin._backend.stragglers import finish_stragglers
 from jsoftmin._backend.tiling import shape_of
 
 T = TypeVar("T")
 
-# Rows up to this long are written out column by column. Longer ones take too long to compile, and
-# sooner in the kernels of derivatives.
-_FEW_COLUMNS, _FEW_COLUMNS_IF_LARGE = 24, 12
+# Rows up to this long are written out column by column, if that takes no more than this many
+# operations. Beyond either, XLA may take minutes to compile.
+_FEW_COLUMNS, _FEW_OPERATIONS = 24, 3500
 _STEPS = 3  # Each is a read. On typical costs they finish all but a few rows in a hundred.
 _STEPS_IF_CHEAP = 4  # With few rows, or no further read, a step costs less than a straggler.
 _FEW_ELEMENTS = 2**21
@@ -69,13 +69,17 @@ def on_accelerator(kernel: Callable[..., T], rows: Any, work: Work, axis: int) -
         return kernel(Layout(axis), *as_unknown(rows))
     is_few = isinstance(size, int) and size <= _FEW_ELEMENTS
     is_one_pass = not (work.has_temporaries or work.output_is_elementwise)
-    by_columns = length <= (_FEW_COLUMNS if is_one_pass or work.loops else _FEW_COLUMNS_IF_LARGE)
-    steps = _STEPS_IF_CHEAP if is_few or by_columns else _STEPS
-    layout = AcceleratorLayout(axis, fixed_steps=steps, merges=not by_columns)
+    run = functools.partial(kernel, AcceleratorLayout(axis, _STEPS_IF_CHEAP, merges=False))
+    by_columns = (
+        length <= _FEW_COLUMNS and length * count_wide_steps(run, rows, axis) <= _FEW_OPERATIONS
+    )
+    if not by_columns:
+        steps = _STEPS_IF_CHEAP if is_few else _STEPS
+        run = functools.partial(kernel, AcceleratorLayout(axis, steps))
     # Each pass must see the same costs, which XLA might round differently if it recomputed them.
     if not is_one_pass and work.stored_as is None:
         rows = jax.tree.map(as_unknown, rows)
-    results = in_passes(functools.partial(kernel, layout), rows, axis, by_columns)
+    results = in_passes(run, rows, axis, by_columns)
     return _finish(kernel, rows, results, work, axis, is_few) if work.loops else results
 
 

@@ -110,14 +110,25 @@ class _Program:
         return len(self.types) - 1
 
 
+def _trace(kernel: Callable[..., Any], rows: Any, axis: int) -> tuple[_Program, list[int], Any]:
+    closed, shapes = jax.make_jaxpr(kernel, return_shape=True)(*rows)
+    program = _Program(shape_of(rows), axis)
+    return program, program.record(closed, map(program.given, jax.tree.leaves(rows))), shapes
+
+
+def count_wide_steps(kernel: Callable[..., Any], rows: Any, axis: int) -> int:
+    """How many operations a kernel takes for each candidate."""
+    program, results, _ = _trace(kernel, rows, axis)
+    steps = program.needed(results, program.values.__contains__)
+    return sum(program.is_wide(step.outputs[0]) for step in steps)
+
+
 def in_passes(kernel: Callable[..., T], rows: Any, axis: int, by_columns: bool) -> T:
     """``kernel(*rows)``, with one pass for all the reductions that do not wait for each other.
 
     With `by_columns`, each column is a value of its own. All is then elementwise, and fuses.
     """
-    closed, shapes = jax.make_jaxpr(kernel, return_shape=True)(*rows)
-    program = _Program(shape_of(rows), axis)
-    results = program.record(closed, map(program.given, jax.tree.leaves(rows)))
+    program, results, shapes = _trace(kernel, rows, axis)
     passes = collections.defaultdict(list)
     for step in program.needed(results, program.values.__contains__):
         if step.eqn.primitive.name in _REDUCTIONS and program.is_wide(step.inputs[0]):

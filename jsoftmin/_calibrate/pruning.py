@@ -93,7 +93,9 @@ def _solve_few(
     """Guesses the answer from a pilot sample, bounds every root, and solves the near ones."""
     (candidates, tol), (level, worst) = rows, shared
     size = len(candidates.costs)
-    batch = batch_rows(max(size // _BATCH_SHARE, math.isqrt(size)))
+    # Without a bound, all the rows between two guesses are solved. One batch should hold them.
+    least = math.isqrt(size) if criterion.bound else round(1.5 * size ** (2 / 3))
+    batch = batch_rows(max(size // _BATCH_SHARE, least))
     # A loop that gathered from the widened costs would have them all stored.
     stored = candidates.costs.astype(
         tol.dtype if candidates.stored_as is None else candidates.stored_as

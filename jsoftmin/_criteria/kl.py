@@ -42,12 +42,18 @@ def _search(tile: Tile, tol: Array) -> Search:
         exact = jnp.where(jnp.abs(u) < SERIES_RADIUS, u * u * psi(u), direct)
         return tile.sum(jnp.where(tile.excess < jnp.inf, exact, 0))
 
+    def quick_sum(inv_temp: Array, log_ratio: Array) -> Array:
+        plain = tile.sum(terms(tile, inv_temp, log_ratio)[1]) - masses.infinite
+        careful = tile.only_if(needs_series, careful_sum, inv_temp, log_ratio)
+        return jnp.where(needs_series, careful, plain)
+
     def measure(inv_temp: Array) -> tuple[Array, Array]:
         # The sum is stationary in log Z, whose rounding therefore does not matter.
         log_ratio = log(divide(finite, tile.sum(exp(-inv_temp * tile.excess))))
-        plain = tile.sum(terms(tile, inv_temp, log_ratio)[1]) - masses.infinite
-        careful = tile.only_if(needs_series, careful_sum, inv_temp, log_ratio)
-        used = divide(jnp.where(needs_series, careful, plain), finite)
+        total = tile.layout.first_attempt(
+            lambda: quick_sum(inv_temp, log_ratio), lambda: careful_sum(tile, inv_temp, log_ratio)
+        )
+        used = divide(total, finite)
         return 1 - divide(floor + used, target), straightened(used, ceiling)
 
     always = (floor + ceiling) * (1 + noise(tile.dtype)) <= tol
