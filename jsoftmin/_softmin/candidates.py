@@ -137,7 +137,7 @@ class Tile:
         """The sum of the mass; 1 if there is none."""
         if self.mass is None:
             return jnp.asarray(self.length, self.dtype)
-        if self.candidates.weights is None:
+        if self.candidates.weights is None and self.candidates.where is not None:
             total = self.layout.count(self.candidates.where, self.dtype)
         else:
             total = self.layout.sum(self.mass)

@@ -266,7 +266,7 @@ def _relax_jvp(
     if is_moving(d_inv_temp):
         by_inv_temp = evaluated_by(
             lambda _, found: found,
-            lambda rows, _: Gibbs(*rows, normalize).error_by_inv_temp(),
+            lambda rows, _: Gibbs(rows[0], rows[1], normalize).error_by_inv_temp(),
             primals,
             result.slope,
         )
