@@ -15,7 +15,8 @@ except (ImportError, AttributeError) as error:
     raise ImportError(
         f"jsoftmin.nnx needs a Flax whose NNX works with JAX {metadata.version('jax')} ({error}). "
         'If Flax is missing, install it, from the source tree, with: pip install ".[flax]". '
-        "Otherwise it does not match this JAX: upgrade Flax, or use a JAX that it supports. "
+        "Otherwise it does not match this JAX: upgrade Flax or, if it is the newest, go back one "
+        "release of JAX. "
         "jsoftmin.layer and jsoftmin.equinox need no Flax.",
         name="flax",
     ) from error

@@ -21,9 +21,10 @@ from jsoftmin._base import checks
 from jsoftmin._base.arrays import along_axis, with_rank
 from jsoftmin._base.checks import Values
 from jsoftmin._criteria.criterion import Search
-from jsoftmin._softmin.arguments import Arguments, check_arguments, would_round
+from jsoftmin._softmin.arguments import Arguments, check_arguments
 from jsoftmin._softmin.candidates import Candidates, Tile
 from jsoftmin._softmin.gibbs import relax
+from jsoftmin._softmin.offsets import from_segment_best, on_host, would_round
 from jsoftmin._softmin.prior import LogWeights, has_weight, line_up, one_prior
 from jsoftmin._softmin.weights import weights_of
 from jsoftmin._threshold.goal import Goal, check_goal
@@ -154,32 +155,20 @@ def _check(
     mask = checks.check_mask(where, array.shape, "costs")
 
     is_rounded = not keep_level and would_round(array)
-    if (is_rounded or prior is not None) and not any(map(checks.is_traced, (ids, mask))):
-        known = np.asarray(ids)
-        mask = along_axis((known >= 0) & (known < count), 0, array.ndim) & np.asarray(
-            True if mask is None else mask
-        )
-        relative = functools.partial(_from_best, known.clip(0, count - 1), count)
+    if is_rounded or prior is not None:
+        known = on_host(ids).astype(np.int32)
+        is_member = along_axis((known >= 0) & (known < count), 0, array.ndim)
+        mask = is_member if mask is None else is_member & on_host(mask)
+        relative = functools.partial(from_segment_best, known.clip(0, count - 1), count)
         if isinstance(prior, LogWeights) and would_round(prior.values):
             logs = line_up("log_weights", prior.values, 0, array.shape)
             prior = LogWeights(relative(logs, mask, True))
-        if is_rounded and not any(map(checks.is_traced, jax.tree.leaves(prior))):
-            counts = True if prior is None else np.asarray(has_weight(prior))
-            counts = line_up("weights", np.asarray(counts), 0, array.shape)
-            array = relative(array, mask & counts, maximize)
+        if is_rounded:
+            counts = np.True_ if prior is None else has_weight(on_host(prior))
+            array = relative(array, mask & line_up("weights", counts, 0, array.shape), maximize)
     given = check_arguments(array, 0, prior, None, mask, maximize, normalize, keep_level=True)
-    like: Any = jax.ShapeDtypeStruct((len(ids), count, *array.shape[1:]), given.costs.dtype)
+    like: Any = jax.ShapeDtypeStruct((ids.size, count, *array.shape[1:]), given.costs.dtype)
     return given, ids, count, dataclasses.replace(given, costs=like)
-
-
-def _from_best(ids: Any, count: int, x: Any, present: Any, maximize: bool) -> np.ndarray:
-    """Each number less its segment's best, so that rounding a large offset loses no gap."""
-    x = x if x.dtype.kind == "f" else x.astype(np.longdouble)
-    extreme, worst = (np.maximum, -np.inf) if maximize else (np.minimum, np.inf)
-    finite = np.where(present & np.isfinite(x), x, worst)
-    best = np.full((count, *finite.shape[1:]), worst, finite.dtype)
-    extreme.at(best, ids, finite)
-    return x - np.where(np.isfinite(best), best, 0)[ids]
 
 
 @jax.tree_util.register_dataclass

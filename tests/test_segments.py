@@ -141,6 +141,16 @@ def test_each_segment_keeps_its_gaps_under_its_own_offset():
     for costs in far, far + 0.1:
         assert_allclose(segments.gibbs_weights(costs, ids, 1.0, **options), weights, 1e-6)
         assert_allclose(segments.threshold(costs, ids, 0.1, **options), 6.9216, 1e-4)
+    held, tracing = jnp.ones(6), jax.jit(lambda f, x: f(x), static_argnums=0)
+    for f, x in [
+        (lambda x: segments.gibbs_weights(far, ids, x, weights=held, **options), 1.0),
+        (lambda x: segments.gibbs_weights(far, x, 1.0, **options), jnp.array(ids)),
+        (
+            lambda x: segments.gibbs_weights(near, x, 0.0, log_weights=-far, **options),
+            jnp.array(ids),
+        ),
+    ]:
+        assert_allclose(tracing(f, x), weights, 1e-6)
     logs = np.r_[-far[:5], nan]  # The padding may hold anything.
     found = segments.gibbs_weights(0 * near, ids, 1.0, log_weights=logs, **options)
     assert_allclose(found, weights, 1e-6)
@@ -149,3 +159,12 @@ def test_each_segment_keeps_its_gaps_under_its_own_offset():
 def test_a_vector_masks_entries_and_not_features():
     found = segments.softmin([[1, 2], [0, 0]], [0, 0], 1.0, num_segments=1, where=[True, False])
     assert_array_equal(found, [[1, 2]])
+
+
+@pytest.mark.slow
+def test_export_with_any_number_of_entries():
+    size = jax.export.symbolic_shape("n")
+    kinds = (jax.ShapeDtypeStruct(size, x) for x in (np.float32, np.int32))
+    f = jax.jit(lambda *x: segments.softmin(*x, inf, num_segments=2))
+    found = jax.export.export(f)(*kinds).call(np.float32([3, 1, 2]), np.int32([0, 1, 0]))
+    assert_array_equal(found, [2, 1])

@@ -20,9 +20,10 @@ _USUAL_TERMS, _MOST_TERMS = 28, 64
 
 
 def joined(first: Array, second: Array) -> Array:
-    """`jnp.concatenate`, which on a CPU can take fifty times as long as this."""
-    whole = as_unknown(jnp.empty_like(first, shape=(len(first) + len(second), *first.shape[1:])))
-    return whole.at[: len(first)].set(first).at[len(first) :].set(second)
+    """`jnp.concatenate` for vectors, which on JAX 0.10's CPU takes 40 times as long as this."""
+    whole = as_unknown(jnp.empty_like(first, shape=(first.size + second.size,)))
+    whole = lax.dynamic_update_slice(whole, first, (0,))
+    return lax.dynamic_update_slice(whole, second, (first.size,))
 
 
 @jax.tree_util.register_dataclass

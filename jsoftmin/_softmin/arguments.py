@@ -14,6 +14,7 @@ from jsoftmin._base import checks
 from jsoftmin._base.arrays import along_axis, with_rank
 from jsoftmin._base.checks import Axis, Values
 from jsoftmin._softmin.candidates import Candidates
+from jsoftmin._softmin.offsets import from_best, on_host, would_round
 from jsoftmin._softmin.prior import (
     GivenPrior,
     Prior,
@@ -185,38 +186,8 @@ def check_arguments(
 
     like: Any = jax.ShapeDtypeStruct(array.shape, checks.float_type(array.dtype))
     prior = check_prior(weights, like, axis, mask, normalize)
-    if not any(map(checks.is_traced, jax.tree.leaves((prior, mask)))):
-        present = True if mask is None else np.asarray(mask)
-        if prior is not None:
-            present = present & along_axis(has_weight(jax.device_get(prior)), axis, array.ndim)
-        array = _from_best(array, axis, present, bool(maximize))
+    present = True if mask is None else on_host(mask)
+    if prior is not None:
+        present = present & along_axis(has_weight(on_host(prior)), axis, array.ndim)
+    array = from_best(array, axis, present, bool(maximize))
     return Arguments(as_floats("costs", array), prior, mask, axis, bool(maximize))
-
-
-def would_round(costs: Any) -> bool:
-    """Whether this is a NumPy array that JAX's float type cannot hold exactly."""
-    if isinstance(costs, jax.Array) or (dtype := checks.float_type(costs.dtype)) == costs.dtype:
-        return False
-    with np.errstate(over="ignore", invalid="ignore"):
-        parts = costs.flat[:8], costs  # The first few nearly always settle it.
-        return any((x.astype(dtype).astype(x.dtype) != x).any() for x in parts)
-
-
-def _from_best(costs: np.ndarray, axis: Axis, present: Any, maximize: bool) -> np.ndarray:
-    """Each cost less its instance's best, so that rounding a large offset loses no gap."""
-    is_float = costs.dtype.kind not in "iu"
-    low, high = (
-        (-np.inf, np.inf) if is_float else (np.iinfo(costs.dtype).min, np.iinfo(costs.dtype).max)
-    )
-    extreme: Any = np.maximum if maximize else np.minimum
-    best = extreme.reduce(
-        costs, axis, keepdims=True, where=present, initial=low if maximize else high
-    )
-    if is_float:
-        with np.errstate(over="ignore"):
-            return costs - np.where(np.isfinite(best), best, 0)
-    # A difference may wrap round as a signed integer, but is right as an unsigned one.
-    distance = (np.maximum(costs, best) - np.minimum(costs, best)).astype(
-        f"u{costs.dtype.itemsize}"
-    )
-    return np.where(costs < best, -1.0, 1.0) * distance

@@ -110,3 +110,15 @@ def test_an_offset_that_float32_would_swallow(offset, maximize):
         jsm.calibrate_batches([small + offset], 0.1).inv_temp, expected, 1e-5
     )
     np.testing.assert_allclose(jsm.softmin(small + offset, 2), float(offset), 1e-6)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_offset_costs_nothing_under_a_traced_mask_or_prior(sign):
+    costs, kept = sign * np.array([0, 1e9, 1e9 + 1, np.inf]), np.arange(4) > 0
+
+    @jax.jit
+    def weights(kept):
+        options = {"where": kept}, {"weights": 1.0 * kept}
+        return [jsm.gibbs_weights(costs, 1.0, maximize=sign < 0, **x) for x in options]
+
+    np.testing.assert_allclose(weights(kept), [[0, 0.7310586, 0.2689414, 0]] * 2, 1e-6)
