@@ -21,8 +21,8 @@ from jsoftmin._backend.tiling import shape_of
 T = TypeVar("T")
 
 # Rows up to this long are written out column by column, if that takes no more than this many
-# operations. Beyond either, XLA may take minutes to compile.
-_FEW_COLUMNS, _FEW_OPERATIONS = 24, 3500
+# operations. Beyond that, XLA may take minutes to compile. A solver saves more reads by it.
+_FEW_COLUMNS, _FEW_OPERATIONS, _FEW_OPERATIONS_IF_SOLVING = 24, 1500, 3500
 _STEPS = 3  # Each is a read. On typical costs they finish all but a few rows in a hundred.
 _STEPS_IF_CHEAP = 4  # With few rows, or no further read, a step costs less than a straggler.
 _FEW_ELEMENTS = 2**21
@@ -70,9 +70,8 @@ def on_accelerator(kernel: Callable[..., T], rows: Any, work: Work, axis: int) -
     is_few = isinstance(size, int) and size <= _FEW_ELEMENTS
     is_one_pass = not (work.has_temporaries or work.output_is_elementwise)
     run = functools.partial(kernel, AcceleratorLayout(axis, _STEPS_IF_CHEAP, merges=False))
-    by_columns = (
-        length <= _FEW_COLUMNS and length * count_wide_steps(run, rows, axis) <= _FEW_OPERATIONS
-    )
+    budget = _FEW_OPERATIONS_IF_SOLVING if work.loops else _FEW_OPERATIONS
+    by_columns = length <= _FEW_COLUMNS and length * count_wide_steps(run, rows, axis) <= budget
     if not by_columns:
         steps = _STEPS_IF_CHEAP if is_few else _STEPS
         run = functools.partial(kernel, AcceleratorLayout(axis, steps))
