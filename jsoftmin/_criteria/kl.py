@@ -10,8 +10,8 @@ from jsoftmin._base.margins import noise, tighten
 from jsoftmin._criteria._upper_limit import log_prior_search, straightened, tile_search
 from jsoftmin._criteria.criterion import Criterion, Search
 from jsoftmin._softmin.candidates import Masses, Tile
-from jsoftmin._softmin.gibbs import SERIES_RADIUS, psi
-from jsoftmin._softmin.statistics import divergence, divergence_terms
+from jsoftmin._softmin.gibbs import SERIES_RADIUS, divergence_terms, psi
+from jsoftmin._softmin.statistics import divergence
 from jsoftmin._softmin.tilt import Tilt
 
 # Without its series, the divergence is good to about eps/√KL.

@@ -64,11 +64,9 @@ def _slope(tile: Tile, inv_temp: Array, result: Relaxation, normalize: bool) -> 
         rows, info = tile.with_absent_as_infinite(), jnp.finfo(tile.dtype)
         log_ratio, terms = inv_temp * result.error, result.weights
         u = jnp.maximum(inv_temp * ((result.error if normalize else 0) - rows.gap), -info.max)
-        if normalize:  # The KL divergence, as a sum of terms that are never negative.
-            near = rows.weighted(psi(u) * u * u)
-            far = terms * divide(rows.total, result.partition) * (u - 1) + rows.weighted(1)
-            total = rows.layout.sum(jnp.where(jnp.abs(u) < SERIES_RADIUS, near, far))
-            nats = divide(total, rows.total)
+        if normalize:  # The KL divergence, with p and w both scaled by the total mass.
+            p = terms * divide(rows.total, result.partition)
+            nats = divide(rows.layout.sum(divergence_terms(u, p, rows.weighted(1))), rows.total)
         else:  # The entropy.
             nats = log_ratio - divide(rows.layout.dot(u, terms), result.partition)
         # The square of the rounding error in λE is added to the divergence.
@@ -384,6 +382,12 @@ def tie_shares(
     """Each candidate's share of the derivative of the excess `level`, and whether it has it all."""
     mass, (total, number) = _tied_mass(tile, level), totals or _tie_totals(tile, level)
     return divide(mass, jnp.where(total > 0, total, 1)), (mass > 0) & (number == 1)
+
+
+def divergence_terms(u: Array, p: Array, w: Array | float) -> Array:
+    """p·u − p + w for u = log(p/w). These sum to the KL, and none is negative."""
+    direct = jnp.where(p == 0, 0, p * (u - 1)) + w
+    return jnp.where(jnp.abs(u) < SERIES_RADIUS, w * u * u * psi(u), direct)
 
 
 def psi(u: Array) -> Array:

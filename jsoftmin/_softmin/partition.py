@@ -93,7 +93,7 @@ def relax_tile(
 
 
 def weights_of_tile(tile: Tile, inv_temp: Array, *, as_logs: bool) -> Array:
-    """The Gibbs weights or their logarithms, with no select among them."""
+    """The Gibbs weights or their logarithms, without the error."""
 
     def kernel(layout: Layout, candidates: Candidates, inv_temp: Array) -> Array:
         tile, has_prior = Tile(candidates, layout), candidates.weights is not None

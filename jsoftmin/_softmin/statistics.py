@@ -17,7 +17,7 @@ from jsoftmin._backend.elementary import divide, exp, expm1, log, log1p, ratio
 from jsoftmin._backend.layout import Layout
 from jsoftmin._base.autodiff import evaluated_by
 from jsoftmin._softmin.candidates import Candidates, Tile
-from jsoftmin._softmin.gibbs import SERIES_RADIUS, Gibbs, in_tiles, psi, relax
+from jsoftmin._softmin.gibbs import Gibbs, divergence_terms, in_tiles, relax
 from jsoftmin._softmin.partition import _exponent, _flushed, relax_tile
 
 Statistic = Callable[[Candidates, Array], Array]
@@ -181,9 +181,3 @@ def divergence(candidates: Candidates, inv_temp: Array) -> Array:
         return _or_nan(tile, jnp.where(tile.is_empty() & (value >= 0), 0, value), inv_temp)
 
     return evaluated_by(lambda c, x: c.map(kernel, x), from_slope, candidates, inv_temp)
-
-
-def divergence_terms(u: Array, p: Array, w: Array | float) -> Array:
-    """p·u − p + w for u = log(p/w). These sum to the KL, and none is negative."""
-    direct = jnp.where(p == 0, 0, p * (u - 1)) + w
-    return jnp.where(jnp.abs(u) < SERIES_RADIUS, w * u * u * psi(u), direct)
